@@ -1,0 +1,1 @@
+"""Loss scaling and mixed precision for JAX, Flax and optax."""
