@@ -1,0 +1,50 @@
+"""Find a pretrained model's files, in a local folder or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class ModelFilesError(OSError):
+    """A model's files could not be found or downloaded."""
+
+
+def model_files(source: str | Path, *filenames: str) -> list[Path]:
+    """Returns the local path of each file, in order, downloading those that are not cached.
+
+    Args:
+        source: A folder, or a hub name such as "distilbert/distilgpt2". A folder that exists wins.
+        *filenames: The files needed, such as "config.json" and "model.safetensors".
+
+    Raises:
+        ModelFilesError: With a message fit to show to the user.
+    """
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        missing = [name for name in filenames if not (folder / name).is_file()]
+        if missing:
+            raise ModelFilesError(f"The folder {folder} lacks {', '.join(missing)}.")
+        return [folder / name for name in filenames]
+    if folder.exists():
+        raise ModelFilesError(f"{folder} is a file. Name the folder that holds {', '.join(filenames)}.")
+    if not _HUB_NAME.fullmatch(str(source)):
+        raise ModelFilesError(f"There is no folder {source}, and it is not a hub name such as owner/model.")
+    return [_download(str(source), name) for name in filenames]
+
+
+def _download(model: str, filename: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ModelFilesError(
+            f'Downloading {model} needs huggingface-hub: pip install ".[pretrained]".'
+        ) from error
+    try:
+        return Path(hf_hub_download(model, filename))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelFilesError(
+            f"There is no folder {model}, and {filename} could not be downloaded from the hub model "
+            f"of that name: {reason}"
+        ) from error
