@@ -1,1 +1,51 @@
 """Loss scaling and mixed precision for JAX, Flax and optax."""
+
+import importlib as _importlib
+import typing as _typing
+
+from lossscale.finite import all_finite, nonfinite_paths, select_tree
+from lossscale.gradients import grad, value_and_grad
+from lossscale.master_weights import with_master_weights
+from lossscale.optimizer import apply_gradients, with_loss_scale, zero_on_overflow
+from lossscale.scalers import (
+    DynamicLossScale,
+    LossScale,
+    NoOpLossScale,
+    StaticLossScale,
+    as_scaler,
+    dynamic,
+    noop,
+    static,
+)
+from lossscale.state import StalledError, get_scaler, raise_if_stalled, stats
+
+__all__ = [
+    "DynamicLossScale",
+    "LossScale",
+    "NoOpLossScale",
+    "StalledError",
+    "StaticLossScale",
+    "all_finite",
+    "apply_gradients",
+    "as_scaler",
+    "dynamic",
+    "get_scaler",
+    "grad",
+    "nonfinite_paths",
+    "noop",
+    "raise_if_stalled",
+    "select_tree",
+    "static",
+    "stats",
+    "value_and_grad",
+    "with_loss_scale",
+    "with_master_weights",
+    "zero_on_overflow",
+]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    # These load on first use, so that `import lossscale` stays light.
+    if name in ("config", "linen", "nnx"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,36 @@
+"""Reading and replaying traced programs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation of a jaxpr, those of nested jaxprs included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        yield from nested_equations(equation)
+
+
+def nested_equations(equation: Any) -> Iterator[Any]:
+    for body in core.jaxprs_in_params(equation.params):
+        yield from equations(body)
+
+
+def read(values: dict[Any, Any], atom: Any) -> Any:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def source_of(equation: Any) -> Any:
+    """A context in which new equations take this one's source line and scopes."""
+    name_stack = source_info_util.current_name_stack() + equation.source_info.name_stack
+    return source_info_util.user_context(equation.source_info.traceback, name_stack=name_stack)
+
+
+def bind(equation: Any, inputs: Sequence[Any], **changed_params: Any) -> list[Any]:
+    """Runs an equation on new inputs."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params({**equation.params, **changed_params}))
+    return list(results) if primitive.multiple_results else [results]

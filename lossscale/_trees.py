@@ -1,0 +1,131 @@
+"""Pytrees whose leaves are not all arrays: telling leaves apart, naming them and jitting around them."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+# Flax's float8 layers return their next state as the "gradient" of this collection.
+OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_numeric(leaf: Any) -> bool:
+    """An array or a Python number. Python booleans are switches, not data."""
+    return is_array(leaf) or (isinstance(leaf, int | float | complex) and not isinstance(leaf, bool))
+
+
+def is_inexact_array(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """A floating or complex array, or a Python number that `jit` would turn into one."""
+    return is_inexact_array(leaf) or isinstance(leaf, float | complex)
+
+
+def is_narrow(dtype: Any) -> bool:
+    """A floating type with fewer than 32 bits."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+
+
+def is_nnx_variable(node: Any) -> bool:
+    # Nothing is an NNX object until someone has imported NNX, which is slow to import.
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Variable)
+
+
+def has_tracer(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Casts half-precision leaves to float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_array(x) and is_narrow(x.dtype) else x, tree)
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """Each leaf with a name such as "classifier/kernel". An NNX variable counts as one leaf."""
+    return [(path_name(path), x) for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_nnx_variable)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Remainder:
+    """A pytree with some leaves taken out. It can be a static argument if the other leaves hash."""
+
+    structure: Any
+    leaves: tuple[Any, ...]  # None marks a gap, since None is never a leaf
+
+    def fill(self, taken: Sequence[Any]) -> PyTree:
+        """The tree with `taken` in its gaps."""
+        supply = iter(taken)
+        return self.structure.unflatten([next(supply) if x is None else x for x in self.leaves])
+
+    def fill_alone(self, taken: Sequence[Any]) -> PyTree:
+        """The tree with `taken` in its gaps and None for every other leaf."""
+        supply = iter(taken)
+        return self.structure.unflatten([next(supply) if x is None else None for x in self.leaves])
+
+
+def take_leaves(
+    tree: PyTree, wanted: Callable[[Any], bool], is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Remainder]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_leaf)
+    chosen = [wanted(leaf) for leaf in leaves]
+    taken = [leaf for leaf, take in zip(leaves, chosen, strict=True) if take]
+    others = tuple(None if take else leaf for leaf, take in zip(leaves, chosen, strict=True))
+    return taken, Remainder(structure, others)
+
+
+def trace(fn: Callable[[], PyTree]) -> tuple[Any, Remainder]:
+    """The closed jaxpr of `fn`'s array results, and the rest of its result.
+
+    `fn` takes no arguments, so whatever it closes over and is no array stays static.
+    """
+    remainders = []
+
+    def arrays_only() -> list[Any]:
+        arrays, remainder = take_leaves(fn(), is_array)
+        remainders.append(remainder)
+        return arrays
+
+    return jax.make_jaxpr(arrays_only)(), remainders[0]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _StaticResult:
+    remainder: Remainder
+
+
+def jit_when_eager(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Compiles calls made outside any transformation. Leaves that are not numbers stay static."""
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def compiled(numbers: list[Any], remainder: Remainder) -> tuple[list[Any], _StaticResult]:
+        results, rest = take_leaves(fn(*remainder.fill(numbers)), is_array)
+        return results, _StaticResult(rest)
+
+    @functools.wraps(fn)
+    def call(*args: PyTree) -> PyTree:
+        numbers, remainder = take_leaves(args, is_numeric)
+        if has_tracer(numbers) or not all(isinstance(leaf, Hashable) for leaf in remainder.leaves):
+            return fn(*args)
+        results, rest = compiled(numbers, remainder)
+        return rest.remainder.fill(results)
+
+    return call

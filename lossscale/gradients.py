@@ -1,0 +1,154 @@
+"""Gradients computed under a loss scale and returned without it."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from lossscale import _nnx_graph
+from lossscale._checks import check_callable, check_loss, describe
+from lossscale._trees import PyTree, Remainder, is_inexact, is_inexact_array, take_leaves
+from lossscale.finite import commit_if_finite
+from lossscale.scalers import LossScale
+from lossscale.state import LossScaleState, find_holder, get_scaler, judge_step
+
+
+def value_and_grad(
+    fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, PyTree]]:
+    """Like `jax.value_and_grad`, with the backward pass run at the loss scale.
+
+    It returns the true loss and true gradients, in float32 or wider. Leaves that are not floating or
+    complex arrays get None. An NNX module is differentiated in its `nnx.Param`s and changed as by
+    `nnx.value_and_grad`, but keeps its batch statistics if the loss or a gradient is not finite.
+
+    Args:
+        fn: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
+        source: This step's optimizer state, `TrainState` or `nnx.Optimizer`, or a scaler.
+        argnums: The positional arguments to differentiate: an int, an `nnx.DiffState` or a sequence of them.
+        has_aux: Whether `fn` returns `(loss, aux)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from lossscale import static
+        >>> def tiny(x):
+        ...     return x.astype(jnp.float16).astype(jnp.float32) * 2.0**-26
+        >>> float(jax.grad(tiny)(1.0)), float(grad(tiny, static(2**15))(1.0)) == 2.0**-26
+        (0.0, True)
+    """
+    check_callable(fn)
+    _holder_of(source)
+    several = isinstance(argnums, Sequence)
+    specs = tuple(argnums) if several else (argnums,)
+
+    @functools.wraps(fn, updated=())
+    def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        holder = _holder_of(source)  # again, because an nnx.Optimizer changes between calls
+        scaler = get_scaler(holder)
+        positions = _positions(specs, len(args))
+
+        def scaled_fn(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+            value = fn(*args, **kwargs)
+            return scaler.scale(_loss_of(value, has_aux)), value
+
+        nodes = _nnx_graph.nodes_in((args, kwargs))
+        statistics = _nnx_graph.snapshot_statistics(nodes) if nodes else []
+        value, grads = _differentiate(scaled_fn, specs, positions, args, kwargs, with_nnx=bool(nodes))
+        grads = scaler.unscale(grads)
+        changed = [(variable, old) for variable, old in statistics if variable.get_raw_value() is not old]
+        if changed:
+            applied, _ = judge_step(holder, grads, _loss_of(value, has_aux))
+            for variable, old in changed:
+                variable.set_raw_value(commit_if_finite(applied, variable.get_raw_value(), old))
+        return value, grads if several else grads[0]
+
+    return value_and_grad_fn
+
+
+def grad(
+    fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `jax.grad`, with the backward pass run at the loss scale. See `value_and_grad`."""
+    value_and_grad_fn = value_and_grad(fn, source, argnums=argnums, has_aux=has_aux)
+
+    @functools.wraps(fn, updated=())
+    def grad_fn(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad_fn(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad_fn
+
+
+def _holder_of(source: Any) -> LossScaleState | LossScale:
+    holder = find_holder(source)
+    if isinstance(holder, LossScaleState) and holder.step_log.scaled_grads:
+        raise ValueError(
+            "source was built with scaled_grads=True, so these gradients would be unscaled twice. Drop "
+            "scaled_grads, or use jax.grad on lossscale.get_scaler(source).scale(loss)."
+        )
+    return holder
+
+
+def _loss_of(value: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
+        raise TypeError(
+            f"With has_aux=True the loss function must return a pair (loss, aux), got {describe(value)}."
+        )
+    loss = value[0] if has_aux else value
+    check_loss(loss)
+    return loss
+
+
+def _positions(specs: Sequence[Any], count: int) -> list[int]:
+    numbers = [spec.argnum if _nnx_graph.is_diff_state(spec) else spec for spec in specs]
+    if not all(hasattr(number, "__index__") and -count <= number < count for number in numbers):
+        raise TypeError(
+            f"argnums={numbers} must be positions among the call's {count} positional arguments. "
+            "Pass what you differentiate by position."
+        )
+    positions = [operator.index(number) % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums={numbers} names an argument twice. Name each once.")
+    return positions
+
+
+def _differentiate(
+    fn: Callable[..., tuple[jax.Array, Any]],
+    specs: Sequence[Any],
+    positions: Sequence[int],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    with_nnx: bool,
+) -> tuple[Any, tuple[PyTree, ...]]:
+    """The second result of `fn` and the gradients of its first."""
+    parts = {position: _differentiable_leaves(args[position]) for position in positions}
+    if not any(taken for taken, _ in parts.values()) and any(rest.leaves for _, rest in parts.values()):
+        raise TypeError(
+            f"There is no floating-point array to differentiate in argnums={list(positions)}. "
+            "Pass the parameters there, as floats."
+        )
+
+    def of_leaves(*operands: Any) -> tuple[jax.Array, Any]:
+        *flat_args, keywords = operands
+        return fn(*(parts[i][1].fill(x) if i in parts else x for i, x in enumerate(flat_args)), **keywords)
+
+    if with_nnx:
+        argnums = [
+            type(spec)(position, spec.filter) if _nnx_graph.is_diff_state(spec) else position
+            for spec, position in zip(specs, positions, strict=True)
+        ]
+        transformed = _nnx_graph.value_and_grad(of_leaves, argnums)
+    else:
+        transformed = jax.value_and_grad(of_leaves, tuple(positions), has_aux=True)
+    (_, value), grads = transformed(*(parts[i][0] if i in parts else x for i, x in enumerate(args)), kwargs)
+    return value, tuple(parts[i][1].fill_alone(g) for i, g in zip(positions, grads, strict=True))
+
+
+def _differentiable_leaves(argument: PyTree) -> tuple[list[Any], Remainder]:
+    is_node = _nnx_graph.is_node
+    taken, rest = take_leaves(argument, lambda leaf: is_node(leaf) or is_inexact_array(leaf), is_node)
+    # Beside arrays a Python float is a setting, such as a dropout rate; alone it is the variable.
+    return (taken, rest) if taken else take_leaves(argument, is_inexact)

@@ -1,0 +1,216 @@
+"""The optax wrapper: check the gradients, run or skip the optimizer, adjust the scale."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from lossscale._checks import describe, switch_setting
+from lossscale._shards import AxisName, axis_tuple, replicate_beside
+from lossscale._skip import run_or_keep
+from lossscale._trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale.finite import check_same_structure, select_tree
+from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
+from lossscale.state import LossScaleState, StepLog, judge_step
+
+
+def with_loss_scale(
+    inner: optax.GradientTransformation,
+    scaler: ScalerSpec = "dynamic",
+    *,
+    axis_name: AxisName = None,
+    scaled_grads: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps an optimizer so that it carries a loss scaler and skips non-finite steps.
+
+    A skipped step gives zero updates and leaves `inner`'s state as it was. `inner` sees float32 in
+    place of half-precision gradients and parameters, so its state is float32.
+
+    `update` passes extra arguments on to `inner`. With `value=loss`, a non-finite loss skips the step
+    and leaves the scaler alone, since no scale can cure a forward pass.
+
+    Args:
+        inner: The whole optimizer, with its clipping, schedules and `optax.MultiSteps`.
+        scaler: A scaler, a number for a static scale, "dynamic", or None for no scaling.
+        axis_name: Axes of a `pmap`, a `vmap` or a `shard_map` with `check_vma=False` that must take
+            the same decision. Only a flag is reduced over them, never the gradients.
+        scaled_grads: The gradients come from plain `jax.grad` of a loss that you scaled, so unscale them.
+
+    Examples:
+        >>> tx = with_loss_scale(optax.sgd(0.5), "dynamic")
+        >>> state = tx.init(jnp.ones(2))
+        >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), state)
+        >>> optax.apply_updates(jnp.ones(2), updates), float(state.scaler.loss_scale)
+        (Array([1., 1.], dtype=float32), 16384.0)
+    """
+    guard = _Guard(
+        as_transformation("inner", inner),
+        as_scaler(scaler),
+        axis_tuple(axis_name),
+        switch_setting("scaled_grads", scaled_grads),
+    )
+    return optax.GradientTransformationExtraArgs(guard.init, guard.update)
+
+
+def zero_on_overflow(
+    scaler: ScalerSpec = "dynamic", *, axis_name: AxisName = None, scaled_grads: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    """A first link for `optax.chain` that carries a loss scaler and zeroes non-finite gradients.
+
+    A link cannot skip the links after it: they still run, so momentum and weight decay still move the
+    weights and schedules advance. To skip the whole step use `with_loss_scale`, whose arguments these are.
+    """
+    return with_loss_scale(optax.identity(), scaler, axis_name=axis_name, scaled_grads=scaled_grads)
+
+
+def apply_gradients(
+    tx: optax.GradientTransformation, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
+) -> tuple[PyTree, optax.OptState]:
+    """`tx.update` and then `optax.apply_updates`; returns the new parameters and optimizer state.
+
+    It takes any optimizer. If `tx` came from `with_loss_scale`, the step runs in place: donate `params`
+    and `opt_state` to the jitted function to gain from that.
+
+    Examples:
+        >>> tx = with_loss_scale(optax.sgd(0.5))
+        >>> params = jnp.ones(2)
+        >>> params, state = apply_gradients(tx, jnp.ones(2), tx.init(params), params)
+        >>> params
+        Array([0.5, 0.5], dtype=float32)
+    """
+    return take_step(tx, grads, opt_state, params, extra, keep_updates=False)[:2]
+
+
+def take_step(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    opt_state: optax.OptState,
+    params: PyTree,
+    extra: dict[str, Any],
+    *,
+    keep_updates: bool,
+) -> tuple[PyTree, optax.OptState, PyTree]:
+    """The new parameters, the new state and, if `keep_updates`, the updates."""
+    guard = getattr(getattr(tx, "update", None), "__self__", None)
+    if isinstance(guard, _Guard):
+        return _guarded_step(guard, grads, opt_state, params, extra, True, keep_updates)
+    updates, opt_state = as_transformation("tx", tx).update(grads, opt_state, params, **extra)
+    return _add_updates(params, updates), opt_state, updates
+
+
+def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """`optimizer` as a transformation that accepts extra arguments."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
+        raise TypeError(
+            f"{name} must be an optax GradientTransformation such as optax.adam(1e-3), "
+            f"got {describe(optimizer)}."
+        )
+    return optax.with_extra_args_support(optimizer)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Guard:
+    inner: optax.GradientTransformationExtraArgs
+    first_scaler: LossScale
+    axis_names: tuple[Hashable, ...]
+    scaled_grads: bool
+
+    def init(self, params: PyTree) -> LossScaleState:
+        # Every leaf gets a buffer of its own, so that donating one state spoils no other.
+        scaler = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.first_scaler)
+        applied, skipped, streak = (jnp.zeros((), jnp.int32) for _ in range(3))
+        log = StepLog(jnp.array(True), applied, skipped, streak, self.axis_names, self.scaled_grads)
+        inner_state = _strongly_typed(self.inner.init(widen(params)))
+        return replicate_beside(LossScaleState(scaler, log, inner_state), params)
+
+    def update(
+        self, updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, LossScaleState]:
+        _, state, updates = _guarded_step(self, updates, state, params, extra, False, True)
+        return updates, state
+
+
+def _guarded_step(guard: _Guard, *args: Any) -> tuple[PyTree, LossScaleState, PyTree]:
+    # With no scaling, an eager step must equal eager optax bit for bit, and compiled code rounds otherwise.
+    return (_step if isinstance(guard.first_scaler, NoOpLossScale) else _compiled_step)(guard, *args)
+
+
+def _step(
+    guard: _Guard,
+    grads: PyTree,
+    state: LossScaleState,
+    params: PyTree,
+    extra: dict[str, Any],
+    apply: bool,
+    keep_updates: bool,
+) -> tuple[PyTree, LossScaleState, PyTree]:
+    if not isinstance(state, LossScaleState):
+        raise TypeError(
+            f"The optimizer state must come from this wrapper's init, got {describe(state)}. To keep "
+            "an unwrapped optimizer's state, use tx.init(params)._replace(inner_state=old_state)."
+        )
+    grads = state.scaler.unscale(grads) if guard.scaled_grads else widen(grads)
+    applied, loss_is_finite = judge_step(state, grads, extra.get("value"))
+    kept = (params if apply else None, _strongly_typed(state.inner_state))
+
+    def step() -> tuple[PyTree, PyTree]:
+        updates, inner_state = guard.inner.update(grads, kept[1], widen(params), **extra)
+        new_params = _add_updates(params, updates) if apply else None
+        return (new_params, _typed_like(inner_state, kept[1])), updates if keep_updates else None
+
+    (params, inner_state), updates = run_or_keep(applied, step, kept, in_place=apply)
+    scaler = select_tree(loss_is_finite, state.scaler.adjust(applied), state.scaler)
+    return params, LossScaleState(scaler, state.step_log.record(applied), inner_state), updates
+
+
+_compiled_step = jit_when_eager(_step)
+
+
+def _add_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`optax.apply_updates`, except that a leaf with no update stays and half types need no promotion."""
+
+    def add(param: Any, update: Any) -> Any:
+        if param is None or update is None or getattr(update, "dtype", None) == jax.dtypes.float0:
+            return param
+        return optax.apply_updates(widen(param), widen(update)).astype(jnp.result_type(param))
+
+    return jax.tree.map(add, params, updates, is_leaf=lambda node: node is None)
+
+
+def _strongly_typed(state: PyTree) -> PyTree:
+    def strengthen(leaf: Any) -> Any:
+        weak = isinstance(leaf, bool) or (is_numeric(leaf) and jax.typeof(leaf).weak_type)
+        return jnp.asarray(leaf, jnp.result_type(leaf)) if weak else leaf
+
+    return jax.tree.map(strengthen, state)
+
+
+def _typed_like(new_state: PyTree, old_state: PyTree) -> PyTree:
+    """The inner optimizer's new state in the dtypes of the old, which a skipped step must be able to keep."""
+    check_same_structure("The inner optimizer's state before an update", old_state, "after it", new_state)
+
+    def match(path: tuple[Any, ...], new: Any, old: Any) -> Any:
+        if not is_array(old):
+            return new
+        before, after = jax.typeof(old), jax.typeof(new)
+        if before.shape == after.shape and before.dtype == after.dtype:
+            return new
+        if before.shape == after.shape and not _loses_range(after, before.dtype):
+            return lax.convert_element_type(new, before.dtype)
+        raise TypeError(
+            f"The inner optimizer turns its state at {path_name(path)} from {before.str_short()} into "
+            f"{after.str_short()}, so a skipped step could not keep it. Start that leaf in the second type."
+        )
+
+    return jax.tree.map_with_path(match, _strongly_typed(new_state), old_state)
+
+
+def _loses_range(source: Any, dtype: Any) -> bool:
+    kinds = (jnp.complexfloating, jnp.inexact)
+    return is_narrow(dtype) or any(jnp.issubdtype(source.dtype, k) > jnp.issubdtype(dtype, k) for k in kinds)
