@@ -37,9 +37,7 @@ def _download(model: str, filename: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise ModelFilesError(
-            f'Downloading {model} needs huggingface-hub: pip install ".[pretrained]".'
-        ) from error
+        raise ModelFilesError(f'Downloading {model} needs huggingface-hub: pip install ".[pretrained]".') from error
     try:
         return Path(hf_hub_download(model, filename))
     except (OSError, ValueError) as error:

@@ -3,10 +3,14 @@
 import importlib as _importlib
 import typing as _typing
 
+from lossscale.casting.policy import Policy, get_policy
+from lossscale.casting.regions import full_precision
+from lossscale.casting.transform import autocast
 from lossscale.finite import all_finite, nonfinite_paths, select_tree
 from lossscale.gradients import grad, value_and_grad
 from lossscale.master_weights import with_master_weights
 from lossscale.optimizer import apply_gradients, with_loss_scale, zero_on_overflow
+from lossscale.precision import mixed_precision
 from lossscale.scalers import (
     DynamicLossScale,
     LossScale,
@@ -23,14 +27,19 @@ __all__ = [
     "DynamicLossScale",
     "LossScale",
     "NoOpLossScale",
+    "Policy",
     "StalledError",
     "StaticLossScale",
     "all_finite",
     "apply_gradients",
     "as_scaler",
+    "autocast",
     "dynamic",
+    "full_precision",
+    "get_policy",
     "get_scaler",
     "grad",
+    "mixed_precision",
     "nonfinite_paths",
     "noop",
     "raise_if_stalled",

@@ -77,9 +77,7 @@ def scalar_flag(name: str, value: Any) -> Any:
 
 
 def check_loss(loss: Any) -> None:
-    if isinstance(loss, float) or (
-        is_real_scalar(loss) and jnp.issubdtype(jnp.result_type(loss), jnp.floating)
-    ):
+    if isinstance(loss, float) or (is_real_scalar(loss) and jnp.issubdtype(jnp.result_type(loss), jnp.floating)):
         return
     if isinstance(loss, tuple | list):
         remedy = "Pass has_aux=True if it returns (loss, aux)."

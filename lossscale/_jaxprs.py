@@ -1,4 +1,4 @@
-"""Reading and replaying traced programs."""
+"""Reading and replaying traced programs, in the ways that hold on every supported JAX version."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,8 +14,17 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def nested_equations(equation: Any) -> Iterator[Any]:
-    for body in core.jaxprs_in_params(equation.params):
+    for body in bodies(equation):
         yield from equations(body)
+
+
+def bodies(equation: Any) -> Iterator[Any]:
+    return core.jaxprs_in_params(equation.params)
+
+
+def open_up(program: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Open and closed jaxprs are two classes in JAX 0.10 and one in 0.12."""
+    return (program.jaxpr, program.consts) if isinstance(program, core.ClosedJaxpr) else (program, ())
 
 
 def read(values: dict[Any, Any], atom: Any) -> Any:

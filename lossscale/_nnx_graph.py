@@ -28,6 +28,10 @@ def is_diff_state(argnum: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(argnum, _nnx().DiffState)
 
 
+def is_parameter(value: Any) -> bool:
+    return is_nnx_variable(value) and isinstance(value, _nnx().Param)
+
+
 def is_statistic(value: Any) -> bool:
     return is_nnx_variable(value) and isinstance(value, _nnx().BatchStat)
 

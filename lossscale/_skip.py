@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -48,13 +49,16 @@ def run_or_keep(
     return remainder.fill(with_select())
 
 
-def zero_update(like: Any) -> jax.Array:
+def _zero_update(like: Any) -> Any:
+    if like.dtype == jax.dtypes.float0:
+        return np.zeros(like.shape, like.dtype)
     # x + -0.0 is x bit for bit, whereas -0.0 + 0.0 is 0.0.
-    return -jnp.zeros_like(like) if jnp.issubdtype(like.dtype, jnp.inexact) else jnp.zeros_like(like)
+    zero = -np.zeros((), like.dtype) if jnp.issubdtype(like.dtype, jnp.inexact) else np.zeros((), like.dtype)
+    return lax.broadcast(zero, like.shape, out_sharding=like.sharding if any(like.sharding.spec) else None)
 
 
 def _skipped(old: Sequence[Any], result_types: Sequence[Any]) -> list[Any]:
-    results = [*old, *map(zero_update, result_types[len(old) :])]
+    results = [*old, *map(_zero_update, result_types[len(old) :])]
     return [_vary_like(x, result_type) for x, result_type in zip(results, result_types, strict=True)]
 
 

@@ -74,9 +74,7 @@ def _select_leaf(pred: Any, path: Sequence[Any], on_true: Any, on_false: Any) ->
         return on_true
     if all(is_numeric(x) or isinstance(x, bool) for x in (on_true, on_false)):
         first, second = jax.typeof(on_true), jax.typeof(on_false)
-        if first.shape == second.shape and (
-            first.dtype == second.dtype or first.weak_type or second.weak_type
-        ):
+        if first.shape == second.shape and (first.dtype == second.dtype or first.weak_type or second.weak_type):
             return jnp.where(pred, on_true, on_false)
         found = f"{first.dtype}{list(first.shape)} and {second.dtype}{list(second.shape)}"
     elif not is_numeric(on_true) and not is_numeric(on_false) and on_true == on_false:
@@ -90,7 +88,7 @@ def _select_leaf(pred: Any, path: Sequence[Any], on_true: Any, on_false: Any) ->
 
 
 def check_same_structure(name: str, tree: PyTree, other_name: str, other: PyTree) -> None:
-    if jax.tree.structure(tree) == jax.tree.structure(other):
+    if operator.eq(jax.tree.structure(tree), jax.tree.structure(other)):
         return
     unmatched = sorted({path for path, _ in named_leaves(tree)} ^ {path for path, _ in named_leaves(other)})
     detail = f"only one has {unmatched[:5]}" if unmatched else "their containers or static fields differ"

@@ -67,9 +67,7 @@ def value_and_grad(
     return value_and_grad_fn
 
 
-def grad(
-    fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+def grad(fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.grad`, with the backward pass run at the loss scale. See `value_and_grad`."""
     value_and_grad_fn = value_and_grad(fn, source, argnums=argnums, has_aux=has_aux)
 
@@ -93,9 +91,7 @@ def _holder_of(source: Any) -> LossScaleState | LossScale:
 
 def _loss_of(value: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
-        raise TypeError(
-            f"With has_aux=True the loss function must return a pair (loss, aux), got {describe(value)}."
-        )
+        raise TypeError(f"With has_aux=True the loss function must return a pair (loss, aux), got {describe(value)}.")
     loss = value[0] if has_aux else value
     check_loss(loss)
     return loss

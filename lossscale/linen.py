@@ -48,9 +48,7 @@ class TrainState(train_state.TrainState):
         params, opt_state = apply_gradients(self.tx, trained_grads, self.opt_state, trained, **extra)
         if has_float8_state:
             new, old = grads[OVERWRITE_WITH_GRADIENT], self.params[OVERWRITE_WITH_GRADIENT]
-            params = type(self.params)(
-                {"params": params, OVERWRITE_WITH_GRADIENT: _commit(opt_state, new, old)}
-            )
+            params = type(self.params)({"params": params, OVERWRITE_WITH_GRADIENT: _commit(opt_state, new, old)})
         if batch_stats is not None:
             if self.batch_stats is None:
                 raise ValueError(

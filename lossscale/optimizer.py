@@ -1,5 +1,6 @@
 """The optax wrapper: check the gradients, run or skip the optimizer, adjust the scale."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -96,10 +97,25 @@ def take_step(
 ) -> tuple[PyTree, optax.OptState, PyTree]:
     """The new parameters, the new state and, if `keep_updates`, the updates."""
     guard = getattr(getattr(tx, "update", None), "__self__", None)
+    trained = jax.tree.map(_unless_setting, params, grads)
     if isinstance(guard, _Guard):
-        return _guarded_step(guard, grads, opt_state, params, extra, True, keep_updates)
-    updates, opt_state = as_transformation("tx", tx).update(grads, opt_state, params, **extra)
-    return _add_updates(params, updates), opt_state, updates
+        trained, opt_state, updates = _guarded_step(guard, grads, opt_state, trained, extra, True, keep_updates)
+    else:
+        updates, opt_state = as_transformation("tx", tx).update(grads, opt_state, trained, **extra)
+        trained = _add_updates(trained, updates)
+    return _or_else(trained, params), opt_state, updates
+
+
+def _unless_setting(param: Any, grad: Any) -> Any:
+    """None for a leaf such as an Equinox module's activation or dropout rate, and an array otherwise."""
+    if is_array(param):
+        return param
+    return None if grad is None else jnp.asarray(param)
+
+
+def _or_else(tree: PyTree, fallback: PyTree) -> PyTree:
+    """`tree`, with `fallback`'s part wherever it has None."""
+    return jax.tree.map(lambda x, other: other if x is None else x, tree, fallback, is_leaf=lambda x: x is None)
 
 
 def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformationExtraArgs:
@@ -108,8 +124,7 @@ def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformation
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
         raise TypeError(
-            f"{name} must be an optax GradientTransformation such as optax.adam(1e-3), "
-            f"got {describe(optimizer)}."
+            f"{name} must be an optax GradientTransformation such as optax.adam(1e-3), got {describe(optimizer)}."
         )
     return optax.with_extra_args_support(optimizer)
 
@@ -193,6 +208,8 @@ def _strongly_typed(state: PyTree) -> PyTree:
 
 def _typed_like(new_state: PyTree, old_state: PyTree) -> PyTree:
     """The inner optimizer's new state in the dtypes of the old, which a skipped step must be able to keep."""
+    with contextlib.suppress(ValueError):  # the check below explains a mismatch better
+        new_state = _or_else(new_state, old_state)  # optax drops the state of a leaf whose gradient is None
     check_same_structure("The inner optimizer's state before an update", old_state, "after it", new_state)
 
     def match(path: tuple[Any, ...], new: Any, old: Any) -> Any:

@@ -84,7 +84,7 @@ def _rescale_tree(operation: Callable[..., jax.Array], scale: jax.Array, tree: P
         if is_inexact(leaf) and float8_state not in path
     }
     rescaled = _rescale_leaves(operation, scale, chosen)
-    return structure.unflatten([rescaled.get(i, leaf) for i, (_, leaf) in enumerate(paths_and_leaves)])
+    return jax.tree.unflatten(structure, [rescaled.get(i, leaf) for i, (_, leaf) in enumerate(paths_and_leaves)])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -248,9 +248,7 @@ def as_scaler(spec: ScalerSpec) -> LossScale:
     """
     if isinstance(spec, LossScale):
         if not hasattr(spec, "loss_scale"):
-            raise TypeError(
-                f"{type(spec).__name__} has no loss_scale. Give it a field or property of that name."
-            )
+            raise TypeError(f"{type(spec).__name__} has no loss_scale. Give it a field or property of that name.")
         return spec
     if spec is None:
         return noop()
@@ -259,8 +257,7 @@ def as_scaler(spec: ScalerSpec) -> LossScale:
     if is_real_scalar(spec):
         return StaticLossScale(_initial_scale("scaler", spec))
     raise (ValueError if isinstance(spec, str) else TypeError)(
-        f'scaler must be a LossScale such as lossscale.dynamic(), a number, "dynamic" or None, '
-        f"got {describe(spec)}."
+        f'scaler must be a LossScale such as lossscale.dynamic(), a number, "dynamic" or None, got {describe(spec)}.'
     )
 
 
@@ -274,7 +271,6 @@ def _scale_setting(name: str, value: Any) -> float:
     scale = real_setting(name, value)
     if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
         raise ValueError(
-            f"{name} must be a positive number from 2**-126 to 2**126, got {scale:g}. "
-            "Use a power of two in that range."
+            f"{name} must be a positive number from 2**-126 to 2**126, got {scale:g}. Use a power of two in that range."
         )
     return scale

@@ -70,9 +70,7 @@ class StalledError(RuntimeError):
     """Training has skipped too many steps in a row."""
 
 
-def judge_step(
-    holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree
-) -> tuple[jax.Array, jax.Array]:
+def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree) -> tuple[jax.Array, jax.Array]:
     """Whether to apply a step, and whether its loss was finite: the same on all shards, in one collective."""
     severity = jnp.where(locally_finite(loss), (~locally_finite(grads)).astype(jnp.int32), 2)
     if isinstance(holder, LossScaleState):
@@ -120,9 +118,7 @@ def find_holder(source: Any) -> LossScaleState | LossScale:
         )
     if not holders:
         if hasattr(source, "init") and hasattr(source, "update"):
-            raise TypeError(
-                "source is an optimizer, which holds no loss scaler. Pass its state, tx.init(params)."
-            )
+            raise TypeError("source is an optimizer, which holds no loss scaler. Pass its state, tx.init(params).")
         raise ValueError(
             f"source, {describe(source)}, holds no loss scaler. Wrap the optimizer with "
             "lossscale.with_loss_scale and pass its state, the TrainState or the nnx.Optimizer."

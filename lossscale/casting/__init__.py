@@ -1,0 +1,1 @@
+"""Dtype policies, and the interpreter behind `autocast`."""

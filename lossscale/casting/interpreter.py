@@ -1,0 +1,261 @@
+"""The one engine behind every level: it gives each equation of a jaxpr its types, then runs the result."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core, source_info_util
+
+from lossscale import _jaxprs
+from lossscale._trees import PyTree, is_numeric, trace
+from lossscale.casting import nested, primitives
+from lossscale.casting.recompute import run_with_recomputation
+from lossscale.casting.regions import Region
+from lossscale.casting.rules import Choice, Rules, choose, rules_for
+from lossscale.casting.steps import Step, Value, run_in_order
+
+
+@dataclasses.dataclass
+class Findings:
+    """What a run met that the caller may need to warn of."""
+
+    narrowed: bool = False
+    precise_matmuls: bool = False
+    opaque_calls: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Autocast at one place in a program.
+
+    Attributes:
+        tracking: Makes a context in which module calls open scopes. Derivative rules are traced late.
+    """
+
+    dtype: np.dtype
+    level: str
+    region: Region
+    recompute: bool
+    tracking: Callable[[], Any]
+    findings: Findings
+
+    def run(self, program: Any, *args: Any, statistics: Collection[int] = ()) -> list[Any]:
+        """The results of a jaxpr in their traced types. Those at the `statistics` positions are not rounded."""
+        plan = _Plan(self)
+        jaxpr, _ = _jaxprs.open_up(program)
+        inputs = [plan.given(var.aval, arg) for var, arg in zip(jaxpr.invars, args, strict=True)]
+        source = source_info_util.new_source_info()
+        outputs = plan.add_program(program, inputs, self.region, source, _only_feeding(jaxpr, statistics))
+        results = [plan.cast(value, value.traced_dtype, source) for value in outputs]
+        if self.recompute:
+            run_with_recomputation(plan.steps, results)
+        else:
+            run_in_order(plan.steps)
+        return [jnp.asarray(value.array) if value.is_constant else value.array for value in results]
+
+    def call(self, fn: Callable[[], PyTree]) -> PyTree:
+        with self.tracking():
+            program, remainder = trace(fn)
+        return remainder.fill(self.run(program))
+
+
+class _Plan:
+    """The steps of one jaxpr."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self.dtype = interpreter.dtype
+        self.findings = interpreter.findings
+        self.steps: list[Step] = []
+
+    def given(self, aval: Any, array: Any) -> Value:
+        dtype = getattr(aval, "dtype", None)
+        is_constant = is_numeric(array) and not isinstance(array, jax.Array) and aval.shape == ()
+        limits = jnp.finfo(self.dtype)
+        fits = not is_constant or array == 0 or float(limits.tiny) <= abs(complex(array)) <= float(limits.max) / 2
+        return Value(dtype, dtype, fragile=not fits, is_constant=is_constant, array=array)
+
+    def add_program(
+        self, program: Any, inputs: Sequence[Value], region: Region, caller: Any, exact: Collection[int] = ()
+    ) -> list[Value]:
+        jaxpr, consts = _jaxprs.open_up(program)
+        values = {var: self.given(var.aval, x) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            return self.given(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+        scopes = here = None
+        for index, equation in enumerate(jaxpr.eqns):
+            if here is None or equation.source_info.name_stack is not scopes:
+                scopes = equation.source_info.name_stack
+                here = region.enter(scopes)
+            source = equation.source_info.replace(name_stack=caller.name_stack + scopes)
+            place = dataclasses.replace(here, denied=True) if index in exact else here
+            outputs = self._add_equation(equation, [read(atom) for atom in equation.invars], place, source)
+            values.update(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add_equation(self, equation: Any, inputs: list[Value], region: Region, source: Any) -> list[Value]:
+        name = equation.primitive.name
+        rules = rules_for(self.interpreter.level, region)
+        self.findings.narrowed |= region.decided
+        self.findings.opaque_calls |= name in primitives.OPAQUE_CALLS and rules is not Rules.NOTHING
+        if name in primitives.MATMULS:
+            return self._add_matmul(equation, inputs, rules, source)
+        if name in nested.REBUILDERS:
+            return self._add_nested(equation, inputs, rules, region, source)
+        choice = choose(rules, region, equation, inputs)
+        retyped = {"new_dtype": self.dtype} if choice.narrow and name == "convert_element_type" else {}
+        operation = functools.partial(_bind, equation, retyped)
+        return self._add(operation, equation, inputs, choice, source, cheap=name in primitives.CHEAP)
+
+    def _add_matmul(self, equation: Any, inputs: list[Value], rules: Rules, source: Any) -> list[Value]:
+        operand_types = {value.traced_dtype for value in inputs[:2]}
+        wanted = rules is not Rules.NOTHING and operand_types <= {np.dtype(np.float32), self.dtype}
+        self.findings.precise_matmuls |= wanted and primitives.asks_for_precision(equation)
+        narrowable = wanted and primitives.is_narrowable_matmul(equation)
+        self.findings.narrowed |= narrowable
+        if not narrowable or operand_types == {self.dtype}:
+            operation = functools.partial(_bind, equation, {})
+            return self._add(operation, equation, inputs, Choice(narrow=False, fragile=True), source)
+        wide_result = (
+            self.dtype == np.float16
+            and rules is not Rules.EVERYTHING
+            and primitives.is_batched_dot(equation)
+            and equation.outvars[0].aval.dtype == np.float32
+        )
+        if not wide_result:
+            operation = functools.partial(_bind, equation, {"preferred_element_type": self.dtype})
+            return self._add(operation, equation, inputs, Choice(narrow=True, fragile=False), source)
+        # Attention logits overflow float16. Computing them again costs less than keeping them in float32.
+        choice, cheap = Choice(narrow=True, fragile=True), primitives.expands(equation)
+        (result,) = self._add(_dot_with_wide_result(equation), equation, inputs, choice, source, cheap=cheap)
+        result.dtype = result.traced_dtype
+        return [result]
+
+    def _add_nested(self, equation: Any, inputs: list[Value], rules: Rules, region: Region, source: Any) -> list[Value]:
+        name = equation.primitive.name
+        inside = list(_jaxprs.nested_equations(equation))
+        names = {inner.primitive.name for inner in inside} - primitives.PLAIN_CALLS - primitives.CUSTOM_CALLS
+        is_call = name in primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS
+        cheap = is_call and names <= primitives.CHEAP
+        has_work = any(map(primitives.is_narrowable_matmul, inside)) or bool(names & primitives.OPAQUE_CALLS)
+        self.findings.precise_matmuls |= not has_work and bool(names & primitives.MATMULS)
+        if name == "custom_jvp_call" and rules.beyond_matmuls:
+            safe = names <= primitives.PLAIN | primitives.MOVES | primitives.OTHER_CHEAP
+            has_work |= (cheap if rules is Rules.EVERYTHING else safe) and not any(x.fragile for x in inputs)
+        elif name != "custom_vjp_call" and (rules.beyond_matmuls or region.allow):
+            # A call with other primitives in it is library code, such as a solver, and is left whole.
+            has_work |= cheap or not is_call
+
+        if region.denied or region.decided or not has_work:
+            choice = Choice(narrow=False, fragile=rules is not Rules.MATMULS)
+            return self._add(functools.partial(_bind, equation, {}), equation, inputs, choice, source, cheap)
+        if (self.interpreter.level != "O1" or region.allow) and nested.is_plain_jit(equation):
+            # Inlined, so that half-precision values and fragility pass through.
+            return self.add_program(equation.params["jaxpr"], inputs, region, source)
+        recompute = self.interpreter.recompute and name not in ("remat2", *primitives.CUSTOM_CALLS)
+        inner = dataclasses.replace(self.interpreter, region=region, recompute=recompute)
+        operation = functools.partial(nested.REBUILDERS[name], inner, equation)
+        choice = Choice(narrow=False, fragile=rules is Rules.SAFE_OPERATIONS and not cheap)
+        return self._add(operation, equation, inputs, choice, source, cheap)
+
+    def _add(
+        self,
+        operation: Callable[..., list[Any]],
+        equation: Any,
+        inputs: Sequence[Value],
+        choice: Choice,
+        source: Any,
+        cheap: bool = False,
+    ) -> list[Value]:
+        def dtype_for(traced_dtype: Any) -> Any:
+            return self.dtype if choice.narrow and traced_dtype == np.float32 else traced_dtype
+
+        self.findings.narrowed |= choice.narrow
+        saturate = self.interpreter.level == "O3" and equation.primitive.name not in primitives.MATMULS
+        operands = [self.cast(value, dtype_for(value.traced_dtype), source, saturate) for value in inputs]
+        traced_dtypes = [getattr(var.aval, "dtype", None) for var in equation.outvars]
+        outputs = [Value(dtype, dtype_for(dtype), choice.fragile) for dtype in traced_dtypes]
+        linear = equation.primitive.name in primitives.LINEAR
+        self._append(Step(operation, operands, outputs, source, cheap and not equation.effects, linear))
+        return outputs
+
+    def cast(self, value: Value, dtype: Any, source: Any, saturate: bool = False) -> Value:
+        """`value` in `dtype`. With `saturate`, a fragile value such as a mask of -1e9 stays finite."""
+        if value.dtype == dtype:
+            return value
+        if dtype in value.casts:
+            return value.casts[dtype]
+        limit = float(jnp.finfo(dtype).max) if saturate and value.fragile else None
+        result = Value(value.traced_dtype, dtype, value.fragile, value.is_constant)
+        if value.is_constant:
+            with np.errstate(over="ignore"):
+                result.array = np.asarray(np.clip(value.array, -limit, limit) if limit else value.array, dtype)
+            return result
+        self._append(Step(functools.partial(_convert, dtype, limit), [value], [result], source, True, True))
+        # A weight is cast anew for each use, so that its gradients add up in float32.
+        if value.producer is not None:
+            value.casts[dtype] = result
+        return result
+
+    def _append(self, step: Step) -> None:
+        for value in step.outputs:
+            value.producer = step
+        self.steps.append(step)
+
+
+def _bind(equation: Any, changed_params: dict[str, Any], *inputs: Any) -> list[Any]:
+    return _jaxprs.bind(equation, inputs, **changed_params)
+
+
+def _convert(dtype: Any, limit: float | None, array: Any) -> list[Any]:
+    return [lax.convert_element_type(jnp.clip(array, -limit, limit) if limit else array, dtype)]
+
+
+def _dot_with_wide_result(equation: Any) -> Callable[..., list[Any]]:
+    """A dot of half operands with a float32 result, whose backward dots stay in half precision."""
+
+    @jax.custom_jvp
+    def dot(left: Any, right: Any) -> list[Any]:
+        return _jaxprs.bind(equation, (left, right), preferred_element_type=np.dtype(np.float32))
+
+    @functools.partial(dot.defjvp, symbolic_zeros=True)
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        left, right = primals
+        terms = [
+            _jaxprs.bind(equation, pair, preferred_element_type=left.dtype)[0]
+            for pair in ((tangents[0], right), (left, tangents[1]))
+            if not any(isinstance(operand, SymbolicZero) for operand in pair)
+        ]
+        return dot(left, right), [functools.reduce(lax.add, terms).astype(np.float32)]
+
+    return dot
+
+
+def _only_feeding(jaxpr: Any, positions: Collection[int]) -> set[int]:
+    """The indices of the equations that serve the results at `positions` and nothing else."""
+    if not positions:
+        return set()
+    serving: set[Any] = set()
+    elsewhere: set[Any] = set()
+    for position, atom in enumerate(jaxpr.outvars):
+        if isinstance(atom, core.Var):
+            (serving if position in positions else elsewhere).add(atom)
+    indices = set()
+    for index, equation in reversed(list(enumerate(jaxpr.eqns))):
+        operands = [atom for atom in equation.invars if isinstance(atom, core.Var)]
+        if equation.primitive.name in primitives.CHEAP and elsewhere.isdisjoint(equation.outvars):
+            if not serving.isdisjoint(equation.outvars):
+                indices.add(index)
+                serving.update(operands)
+        else:
+            elsewhere.update(operands)
+    return indices

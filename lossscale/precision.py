@@ -1,0 +1,93 @@
+"""`mixed_precision`: one switch between float32, bfloat16 and float16."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lossscale import gradients
+from lossscale._trees import PyTree
+from lossscale.casting.policy import Policy
+from lossscale.casting.transform import Autocast, Selectors
+from lossscale.optimizer import with_loss_scale
+from lossscale.scalers import LossScale, ScalerSpec, as_scaler, noop
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MixedPrecision:
+    """Autocast settings and the scaler that goes with them. Build it with `mixed_precision`.
+
+    Attributes:
+        scaler: The scaler that a new optimizer state starts with.
+    """
+
+    _autocast: Autocast
+    scaler: LossScale
+
+    @property
+    def policy(self) -> Policy:
+        return self._autocast.policy
+
+    @property
+    def level(self) -> str:
+        return self._autocast.level
+
+    @property
+    def enabled(self) -> bool:
+        return self._autocast.enabled
+
+    def wrap_optimizer(
+        self, inner: optax.GradientTransformation, **options: Any
+    ) -> optax.GradientTransformationExtraArgs:
+        """`with_loss_scale(inner, self.scaler, **options)`."""
+        return with_loss_scale(inner, self.scaler, **options)
+
+    def autocast(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`autocast(fn)` with these settings."""
+        return self._autocast.wrap(fn)
+
+    def value_and_grad(
+        self, fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
+    ) -> Callable[..., tuple[Any, PyTree]]:
+        """`value_and_grad(self.autocast(fn), source, ...)`."""
+        return gradients.value_and_grad(self.autocast(fn), source, argnums=argnums, has_aux=has_aux)
+
+    def __repr__(self) -> str:
+        settings = {**vars(self._autocast), "scaler": self.scaler}
+        return f"MixedPrecision({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+
+
+def mixed_precision(
+    policy: str | Policy = "mixed_float16",
+    *,
+    level: str = "O1",
+    scaler: ScalerSpec | Literal["auto"] = "auto",
+    allow: Selectors = (),
+    deny: Selectors = (),
+    enabled: bool = True,
+    recompute: bool = True,
+) -> MixedPrecision:
+    """Bundles a policy, autocast and a scaler, so that one argument chooses the precision of a run.
+
+    `scaler="auto"` is dynamic where something runs in float16, and no-op otherwise. With `enabled=False`
+    nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit. The other
+    arguments are those of `autocast`.
+
+    Examples:
+        >>> amp = mixed_precision("mixed_float16")
+        >>> tx = amp.wrap_optimizer(optax.adam(1e-3))
+        >>> weights = jnp.eye(2)
+        >>> loss, grads = amp.value_and_grad(lambda w: (w @ w).mean(), tx.init(weights))(weights)
+        >>> float(loss), grads.dtype.name, float(amp.scaler.loss_scale)
+        (0.5, 'float32', 32768.0)
+    """
+    settings = Autocast.of(policy, level, allow, deny, enabled, recompute)
+    if isinstance(scaler, str) and scaler == "auto":
+        computes_float16 = settings.narrows and settings.policy.compute_dtype == jnp.float16
+        scaler = "dynamic" if computes_float16 or settings.policy.param_dtype == jnp.float16 else None
+    chosen = as_scaler(scaler)
+    return MixedPrecision(settings, chosen if settings.enabled else noop())

@@ -1,0 +1,69 @@
+"""Assertions and fixtures' parts that several test files share."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.extend import core
+
+import lossscale as ls
+
+ROOT = Path(__file__).resolve().parents[1]
+MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+
+
+def reference(name):
+    """Recordings of other libraries, which are kept outside the repository."""
+    path = ROOT.parent / "shared" / "reference" / name
+    if not path.exists():
+        pytest.skip(f"the recordings in {name} are not on this machine")
+    return json.loads(path.read_text())
+
+
+def assert_same_bits(actual, expected):
+    def bits(leaf):
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        return array.dtype, array.shape, array.tobytes()
+
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, left), right in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        assert bits(left) == bits(right), f"{jax.tree_util.keystr(path)}: {left} != {right}"
+
+
+def scale_of(source):
+    return float(ls.get_scaler(source).loss_scale)
+
+
+def update_then_apply(tx, grads, opt_state, params, **extra):
+    updates, opt_state = tx.update(grads, opt_state, params, **extra)
+    return optax.apply_updates(params, updates), opt_state
+
+
+both_paths = pytest.mark.parametrize("apply", [update_then_apply, ls.apply_gradients])
+
+
+def all_equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in core.jaxprs_in_params(equation.params):
+            yield from all_equations(body)
+
+
+def operand_dtypes(fn, *args, primitives=MATMULS):
+    """The name of the last operand's dtype for each of these primitives in `fn`'s program, in order."""
+    equations = all_equations(jax.make_jaxpr(lambda: fn(*args))().jaxpr)
+    return [eqn.invars[:2][-1].aval.dtype.name for eqn in equations if eqn.primitive.name in primitives]
+
+
+def cosine(first, second):
+    a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float) for tree in (first, second))
+    return a @ b / np.sqrt((a @ a) * (b @ b))
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)

@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import lossscale as ls
+
+
+@pytest.fixture(params=[1, 4], ids=["grouped", "leaf_by_leaf"])
+def device_count(request, monkeypatch):
+    """Leaves of one shape are checked together only where there is a single device."""
+    monkeypatch.setattr(jax, "device_count", lambda: request.param)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_exact_for_every_dtype_and_bad_value(device_count):
+    check = jax.jit(ls.all_finite)
+    for dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.float8_e5m2):
+        with jax.enable_x64(dtype == jnp.float64):
+            good = [np.full(shape, jnp.finfo(dtype).max, dtype) for shape in [(3, 50)] * 20 + [(70,), ()]]
+            assert check(good)
+            bad_values = [np.nan, np.inf, -np.inf] + [complex(0, np.inf)] * (dtype == jnp.complex64)
+            for index in range(len(good)):
+                for bad in bad_values:
+                    tree = [leaf.copy() for leaf in good]
+                    tree[index].flat[-1] = bad
+                    assert not check(tree), (dtype, index, bad)
+
+
+def test_sees_overflow_in_the_operation_that_it_is_fused_with(device_count):
+    assert not jax.jit(lambda x: ls.all_finite(x * x))(jnp.full(100, 1e30))
+    assert not jax.jit(lambda x: ls.all_finite(x.astype(jnp.float16).astype(jnp.float32)))(jnp.full(100, 1e5))
+    assert not jax.jit(lambda: ls.all_finite(jnp.full(100, jnp.inf)))()
+
+
+@pytest.mark.parametrize("tree", [{}, None, [np.arange(3), True, "text"], np.zeros((0, 3), np.float32)])
+def test_nothing_to_check_is_finite(tree):
+    finite = ls.all_finite(tree)
+    assert (finite.shape, finite.dtype, bool(finite)) == ((), jnp.bool_, True)
+
+
+def test_python_floats_are_checked():
+    assert not ls.all_finite({"loss": float("nan")})
+
+
+def test_axis_name_joins_a_vmap():
+    rows = jnp.array([1.0, jnp.inf])
+    assert jax.vmap(ls.all_finite)(rows).tolist() == [True, False]
+    assert jax.vmap(lambda x: ls.all_finite(x, "rows"), axis_name="rows")(rows).tolist() == [False, False]
+    with pytest.raises(NameError, match="axis_name='rows' is not an axis"):
+        ls.all_finite(rows, "rows")
+
+
+def test_select_tree_takes_keys_and_static_leaves():
+    first, second = ({"key": jax.random.key(i), "w": jnp.full(2, i, jnp.float16), "name": "a"} for i in (1, 2))
+    chosen = ls.select_tree(jnp.array(False), first, second)
+    assert (chosen["key"], chosen["w"].tolist(), chosen["name"]) == (second["key"], [2, 2], "a")
+    assert chosen["w"].dtype == jnp.float16
+
+
+@pytest.mark.parametrize(
+    ("pred", "other", "message"),
+    [
+        (np.ones(2, bool), {"w": np.ones(2, np.float32)}, "pred must be one boolean scalar"),
+        (True, {"v": np.ones(2, np.float32)}, r"only one has \['v', 'w'\]"),
+        (True, {"w": np.ones(1, np.float32)}, r"differ at w: float32\[2\] and float32\[1\]"),
+        (True, {"w": np.ones(2, np.float16)}, "differ at w"),
+    ],
+)
+def test_select_tree_refuses_a_mismatch(pred, other, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ls.select_tree(pred, {"w": jnp.ones(2)}, other)
+
+
+def test_nonfinite_paths():
+    tree = {"layers": [jnp.ones(1), {"w": np.array([np.nan])}], "step": 3}
+    assert ls.nonfinite_paths(tree) == ["layers/1/w"]
+    layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    layer.bias[...] = jnp.array([jnp.inf])
+    assert ls.nonfinite_paths(nnx.state(layer)) == ls.nonfinite_paths(layer) == ["bias"]
+    with pytest.raises(TypeError, match="being traced"):
+        jax.jit(ls.nonfinite_paths)(tree)
