@@ -31,10 +31,10 @@ def read(values: dict[Any, Any], atom: Any) -> Any:
     return atom.val if isinstance(atom, core.Literal) else values[atom]
 
 
-def source_of(equation: Any) -> Any:
-    """A context in which new equations take this one's source line and scopes."""
-    name_stack = source_info_util.current_name_stack() + equation.source_info.name_stack
-    return source_info_util.user_context(equation.source_info.traceback, name_stack=name_stack)
+def source_context(source: Any, scopes: slice = slice(None)) -> Any:
+    """A context in which new equations take the line of `source` and that part of its scopes."""
+    name_stack = source_info_util.current_name_stack() + source.name_stack[scopes]
+    return source_info_util.user_context(source.traceback, name_stack=name_stack)
 
 
 def bind(equation: Any, inputs: Sequence[Any], **changed_params: Any) -> list[Any]:

@@ -78,7 +78,7 @@ def _select_early(run: jax.Array, program: Any, skipped: Sequence[Any]) -> list[
     position = {var: index for index, var in enumerate(jaxpr.outvars) if isinstance(var, core.Var)}
     selected = {}
     for equation in jaxpr.eqns:
-        with _jaxprs.source_of(equation):
+        with _jaxprs.source_context(equation.source_info):
             outputs = _jaxprs.bind(equation, [_jaxprs.read(values, atom) for atom in equation.invars])
         for var, output in zip(equation.outvars, outputs, strict=True):
             if var in position:

@@ -14,6 +14,12 @@ from lossscale._checks import describe, scalar_flag
 from lossscale._shards import AxisName, layout_key, max_over_shards
 from lossscale._trees import PyTree, has_tracer, is_inexact, is_numeric, named_leaves, path_name
 
+# On a CPU, matrices smaller or narrower than these are quicker to check together.
+_LARGE = 2**17
+_LONG_ROW = 64
+# Leaves of one shape that a GPU or TPU kernel checks together. More made the TPU compiler move more bytes.
+_BATCH = 6
+
 
 def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:
     """Whether no floating or complex leaf holds an inf or a NaN. Each value is read once.
@@ -39,20 +45,37 @@ def locally_finite(tree: PyTree) -> jax.Array:
 
 @jax.jit
 def _leaves_are_finite(leaves: list[jax.Array]) -> jax.Array:
+    if not leaves:
+        return jnp.array(True)
     groups: dict[Hashable, list[jax.Array]] = collections.defaultdict(list)
     for index, leaf in enumerate(lax.stop_gradient(leaves)):
         # Combining leaves that are sharded differently would move them between devices.
         layout = layout_key(leaf)
-        groups[index if layout is None else (leaf.shape, layout)].append(leaf)
-    flags = [_group_is_finite(group) for group in groups.values()]
-    return functools.reduce(operator.and_, flags, jnp.array(True))
+        groups[index if layout is None else (leaf.shape, leaf.dtype, layout)].append(leaf)
+    return lax.platform_dependent(list(groups.values()), cpu=_check_by_sums, default=_check_by_flags)
 
 
-def _group_is_finite(group: Sequence[jax.Array]) -> jax.Array:
-    if len(group) == 1 and group[0].dtype in (jnp.float32, jnp.float64):
-        # x * 0 is NaN for an inf or a NaN and zero otherwise. CPUs sum floats faster than booleans.
-        return jnp.isfinite(jnp.sum(group[0] * 0))
-    return functools.reduce(operator.and_, map(jnp.isfinite, group)).all()
+def _check_by_flags(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    batches = [group[start : start + _BATCH] for group in groups for start in range(0, len(group), _BATCH)]
+    flags = [functools.reduce(operator.and_, map(jnp.isfinite, batch)).all() for batch in batches]
+    return functools.reduce(operator.and_, flags)
+
+
+def _check_by_sums(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    """Sums terms that are zero for a finite value and NaN otherwise: a CPU reduces floats faster than booleans.
+
+    Every sum is float32, so that XLA merges those over sharded leaves into one collective.
+    """
+    sums = [functools.reduce(operator.add, map(_zero_or_nan, group)).sum() for group in groups]
+    return jnp.isfinite(functools.reduce(operator.add, sums))
+
+
+def _zero_or_nan(leaf: jax.Array) -> jax.Array:
+    if leaf.dtype != jnp.float32:
+        return jnp.where(jnp.isfinite(leaf), jnp.float32(0), jnp.float32(jnp.nan))
+    if leaf.ndim == 2 and leaf.size >= _LARGE and leaf.shape[1] >= _LONG_ROW and layout_key(leaf) == ():
+        return leaf @ jnp.zeros(leaf.shape[1], jnp.float32)  # as fast as reading the matrix
+    return leaf - leaf
 
 
 def select_tree(pred: Any, on_true: PyTree, on_false: PyTree) -> PyTree:

@@ -1,6 +1,5 @@
 """The optax wrapper: check the gradients, run or skip the optimizer, adjust the scale."""
 
-import contextlib
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -103,7 +102,8 @@ def take_step(
     else:
         updates, opt_state = as_transformation("tx", tx).update(grads, opt_state, trained, **extra)
         trained = _add_updates(trained, updates)
-    return _or_else(trained, params), opt_state, updates
+    params = jax.tree.map(lambda old, new: old if new is None else new, params, trained)
+    return params, opt_state, updates
 
 
 def _unless_setting(param: Any, grad: Any) -> Any:
@@ -111,11 +111,6 @@ def _unless_setting(param: Any, grad: Any) -> Any:
     if is_array(param):
         return param
     return None if grad is None else jnp.asarray(param)
-
-
-def _or_else(tree: PyTree, fallback: PyTree) -> PyTree:
-    """`tree`, with `fallback`'s part wherever it has None."""
-    return jax.tree.map(lambda x, other: other if x is None else x, tree, fallback, is_leaf=lambda x: x is None)
 
 
 def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformationExtraArgs:
@@ -208,8 +203,6 @@ def _strongly_typed(state: PyTree) -> PyTree:
 
 def _typed_like(new_state: PyTree, old_state: PyTree) -> PyTree:
     """The inner optimizer's new state in the dtypes of the old, which a skipped step must be able to keep."""
-    with contextlib.suppress(ValueError):  # the check below explains a mismatch better
-        new_state = _or_else(new_state, old_state)  # optax drops the state of a leaf whose gradient is None
     check_same_structure("The inner optimizer's state before an update", old_state, "after it", new_state)
 
     def match(path: tuple[Any, ...], new: Any, old: Any) -> Any:

@@ -151,8 +151,10 @@ class DynamicLossScale(LossScale):
         finite = max_over_shards((~finite).astype(jnp.int32), None, shared_like=self) == 0
         good_streak = jnp.where(finite, optax.safe_increment(self.good_streak), 0)
         strikes = jnp.where(finite, self.strikes, optax.safe_increment(self.strikes))
-        grow = good_streak >= self.growth_interval
-        back_off = ~finite & (strikes >= self.hysteresis)
+        move = jnp.where(finite, good_streak >= self.growth_interval, strikes >= self.hysteresis)
+        # Decided once, before any field is overwritten, or a GPU would copy the counters first.
+        move = jax.lax.optimization_barrier(move)
+        grow, back_off = move & finite, move & ~finite
         forgive = finite | back_off if self.hysteresis_rule == "consecutive" else grow
         factor = jnp.where(grow, self.growth_factor, jnp.where(back_off, self.backoff_factor, 1.0))
         return self.replace(

@@ -77,6 +77,7 @@ def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree) 
         severity = max_over_shards(severity, holder.step_log.axis_names, shared_like=holder.scaler)
     else:
         severity = max_over_shards(severity, None, shared_like=holder)
+    severity = jax.lax.optimization_barrier(severity)  # or XLA repeats the check's last steps in every use
     return severity == 0, severity < 2
 
 

@@ -30,6 +30,18 @@ def test_exact_for_every_dtype_and_bad_value(device_count):
                     assert not check(tree), (dtype, index, bad)
 
 
+@pytest.mark.parametrize("by_flags", [False, True], ids=["cpu_form", "accelerator_form"])
+def test_exact_for_large_matrices(device_count, by_flags, monkeypatch):
+    if by_flags:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda groups, cpu, default: default(groups))
+    tree = [np.full((515, 257), 3e38, np.float32) for _ in range(8)]
+    assert ls.all_finite(tree)
+    for leaf, position, bad in [(0, 0, np.inf), (3, 70_000, -np.inf), (7, -1, np.nan)]:
+        tree[leaf].flat[position] = bad
+        assert not ls.all_finite(tree)
+        tree[leaf].flat[position] = 3e38
+
+
 def test_sees_overflow_in_the_operation_that_it_is_fused_with(device_count):
     assert not jax.jit(lambda x: ls.all_finite(x * x))(jnp.full(100, 1e30))
     assert not jax.jit(lambda x: ls.all_finite(x.astype(jnp.float16).astype(jnp.float32)))(jnp.full(100, 1e5))

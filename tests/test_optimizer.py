@@ -212,16 +212,22 @@ def test_only_the_in_place_cpu_step_has_a_conditional_and_none_has_a_callback(ap
     tx = ls.with_loss_scale(optax.chain(optax.clip_by_global_norm(1), optax.adamw(1)))
     params = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}
     traced = jax.jit(functools.partial(apply, tx)).trace(params, tx.init(params), params)
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    conditionals = text.count("stablehlo.case") + text.count("stablehlo.if")
-    assert conditionals == (platform == "cpu" and apply is not update_then_apply)
-    assert "callback" not in text
+    module = traced.lower(lowering_platforms=(platform,)).compiler_ir()
+    assert count_conditionals(module.operation) == (platform == "cpu" and apply is not update_then_apply)
+    assert "callback" not in str(module)
+
+
+def count_conditionals(operation):
+    """JAX 0.10 lowers the choice of platform as cases with one branch or a constant index. Those are no choice."""
+    children = [child.operation for region in operation.regions for block in region for child in block]
+    chooses = operation.name in ("stablehlo.case", "stablehlo.if") and len(operation.regions) > 1
+    return (chooses and "stablehlo.constant" not in str(operation.operands[0])) + sum(map(count_conditionals, children))
 
 
 @pytest.mark.parametrize("inner", [optax.adamw(0.5, weight_decay=0), optax.sgd(0.5, momentum=0.9)])
 def test_an_integer_leaf_stays_as_it_is(inner):
     tx, params = ls.with_loss_scale(inner), {"w": jnp.float32(1), "count": jnp.int32(1)}
-    state = tx.init(params)
+    state = tx.init({**params, "count": None})
     grads = ls.grad(lambda p: p["w"] * p["count"], state)(params)
     params, new_state = ls.apply_gradients(tx, grads, state, params)
     assert params == {"w": pytest.approx(0.5, abs=1e-4), "count": 1}

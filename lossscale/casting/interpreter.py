@@ -77,8 +77,9 @@ class _Plan:
     def given(self, aval: Any, array: Any) -> Value:
         dtype = getattr(aval, "dtype", None)
         is_constant = is_numeric(array) and not isinstance(array, jax.Array) and aval.shape == ()
+        magnitude = abs(float(array)) if is_constant and dtype == np.float32 else 0
         limits = jnp.finfo(self.dtype)
-        fits = not is_constant or array == 0 or float(limits.tiny) <= abs(complex(array)) <= float(limits.max) / 2
+        fits = magnitude == 0 or float(limits.tiny) <= magnitude <= float(limits.max) / 2
         return Value(dtype, dtype, fragile=not fits, is_constant=is_constant, array=array)
 
     def add_program(
@@ -185,7 +186,10 @@ class _Plan:
         traced_dtypes = [getattr(var.aval, "dtype", None) for var in equation.outvars]
         outputs = [Value(dtype, dtype_for(dtype), choice.fragile) for dtype in traced_dtypes]
         linear = equation.primitive.name in primitives.LINEAR
-        self._append(Step(operation, operands, outputs, source, cheap and not equation.effects, linear))
+        # A custom call's parameters are closures, which never compare equal and may not hash.
+        params = (id(equation),) if equation.primitive.name in primitives.CUSTOM_CALLS else equation.params.items()
+        key = (equation.primitive, *params, equation.ctx, choice.narrow)
+        self._append(Step(operation, key, operands, outputs, source, cheap and not equation.effects, linear))
         return outputs
 
     def cast(self, value: Value, dtype: Any, source: Any, saturate: bool = False) -> Value:
@@ -200,7 +204,9 @@ class _Plan:
             with np.errstate(over="ignore"):
                 result.array = np.asarray(np.clip(value.array, -limit, limit) if limit else value.array, dtype)
             return result
-        self._append(Step(functools.partial(_convert, dtype, limit), [value], [result], source, True, True))
+        self._append(
+            Step(functools.partial(_convert, dtype, limit), (dtype, limit), [value], [result], source, True, True)
+        )
         # A weight is cast anew for each use, so that its gradients add up in float32.
         if value.producer is not None:
             value.casts[dtype] = result
@@ -241,7 +247,7 @@ def _dot_with_wide_result(equation: Any) -> Callable[..., list[Any]]:
 
 
 def _only_feeding(jaxpr: Any, positions: Collection[int]) -> set[int]:
-    """The indices of the equations that serve the results at `positions` and nothing else."""
+    """The indices of the equations that serve the results at `positions` and nothing else, back to a matmul."""
     if not positions:
         return set()
     serving: set[Any] = set()
@@ -252,7 +258,8 @@ def _only_feeding(jaxpr: Any, positions: Collection[int]) -> set[int]:
     indices = set()
     for index, equation in reversed(list(enumerate(jaxpr.eqns))):
         operands = [atom for atom in equation.invars if isinstance(atom, core.Var)]
-        if equation.primitive.name in primitives.CHEAP and elsewhere.isdisjoint(equation.outvars):
+        parts = (equation, *_jaxprs.nested_equations(equation))
+        if elsewhere.isdisjoint(equation.outvars) and not any(map(primitives.is_narrowable_matmul, parts)):
             if not serving.isdisjoint(equation.outvars):
                 indices.add(index)
                 serving.update(operands)

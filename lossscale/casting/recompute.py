@@ -1,54 +1,87 @@
 """Running steps so that the backward pass keeps half-precision tensors and recomputes the float32 ones."""
 
 import collections
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from lossscale import _jaxprs
 from lossscale.casting.steps import Step, Value, run_in_order
 
 
 def run_with_recomputation(steps: Sequence[Step], results: Sequence[Value]) -> None:
     """Delays each cheap step until a costly one needs it, then runs those together in a checkpoint."""
-    uses = collections.Counter([*results, *(value for step in steps for value in step.inputs)])
-    waiting = {step: order for order, step in enumerate(steps) if step.cheap}
-
-    def supply(value: Value) -> None:
-        group, unvisited = {}, [value]
-        while unvisited:
-            step = unvisited.pop().producer
-            if step in waiting:
-                group[step] = waiting.pop(step)
-                unvisited.extend(step.inputs)
-        if group:
-            _run_group(sorted(group, key=group.__getitem__), uses)
-
+    scheduler = _Scheduler(steps, results)
     for step in steps:
         if not step.cheap:
-            for value in step.inputs:
-                supply(value)
+            scheduler.supply(step.inputs)
             run_in_order([step])
-    for value in results:
-        supply(value)
+    scheduler.supply(results)
 
 
-def _run_group(group: Sequence[Step], uses: collections.Counter[Value]) -> None:
-    made = dict.fromkeys(value for step in group for value in step.outputs)
-    used = collections.Counter(value for step in group for value in step.inputs)
-    inputs = [value for value in used if value not in made and not value.is_constant]
-    outputs = [value for value in made if uses[value] > used[value]]
-    if all(step.linear for step in group) or not any(value.is_narrowed for value in (*inputs, *outputs)):
-        run_in_order(group)
-        return
+class _Scheduler:
+    def __init__(self, steps: Sequence[Step], results: Sequence[Value]) -> None:
+        self.uses = collections.Counter([*results, *(value for step in steps for value in step.inputs)])
+        self.waiting = {step: order for order, step in enumerate(steps) if step.cheap}
+        self.checkpoints: dict[Hashable, Callable[..., list[Any]]] = {}
 
-    def run(*arrays: Any) -> list[Any]:
-        known = dict(zip(inputs, arrays, strict=True))
+    def supply(self, values: Iterable[Value]) -> None:
+        for value in values:
+            # A sum that others need too, such as a residual stream, is kept once rather than as its terms.
+            for shared in self._exports(self._needed_for(value)):
+                if all(step.linear for step in self._needed_for(shared)):
+                    self._run(self._needed_for(shared))
+            self._run(self._needed_for(value))
+
+    def _needed_for(self, value: Value) -> list[Step]:
+        found, unvisited = set(), [value]
+        while unvisited:
+            step = unvisited.pop().producer
+            if step in self.waiting and step not in found:
+                found.add(step)
+                unvisited.extend(step.inputs)
+        return sorted(found, key=self.waiting.__getitem__)
+
+    def _exports(self, group: Sequence[Step]) -> list[Value]:
+        used_inside = collections.Counter(value for step in group for value in step.inputs)
+        return [value for step in group for value in step.outputs if self.uses[value] > used_inside[value]]
+
+    def _run(self, group: Sequence[Step]) -> None:
+        outside = (value for step in group for value in step.inputs if value.producer not in self.waiting)
+        inputs, outputs = [value for value in dict.fromkeys(outside) if not value.is_constant], self._exports(group)
         for step in group:
-            known.update(zip(step.outputs, step.run([known.get(x, x.array) for x in step.inputs]), strict=True))
-        return [known[value] for value in outputs]
+            del self.waiting[step]
+        if all(step.linear for step in group) or not any(value.is_narrowed for value in (*inputs, *outputs)):
+            run_in_order(group)
+            return
+        common = len(os.path.commonprefix([step.source.name_stack.stack for step in group]))
 
-    # Without prevent_cse XLA would merge the recomputation back into the forward pass.
-    arrays = jax.checkpoint(run, prevent_cse=True)(*(value.array for value in inputs))
-    for value, array in zip(outputs, arrays, strict=True):
-        value.array = array
+        def run(*arrays: Any) -> list[Any]:
+            known = dict(zip(inputs, arrays, strict=True))
+            for step in group:
+                results = step.run([known.get(value, value.array) for value in step.inputs], common)
+                known.update(zip(step.outputs, results, strict=True))
+            return [known[value] for value in outputs]
+
+        # Repeated layers share one function, so JAX traces and differentiates it once. Without prevent_cse
+        # XLA would merge the recomputation back into the forward pass.
+        key = _structure(group, inputs, outputs, common)
+        checkpoint = self.checkpoints.setdefault(key, jax.checkpoint(run, prevent_cse=True))
+        with _jaxprs.source_context(group[-1].source, slice(common)):
+            arrays = checkpoint(*(value.array for value in inputs))
+        for value, array in zip(outputs, arrays, strict=True):
+            value.array = array
+
+
+def _structure(group: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], common: int) -> Hashable:
+    """Equal for groups that compute the same function of their inputs, under the same inner scopes."""
+    numbers = {value: i for i, value in enumerate([*inputs, *(x for step in group for x in step.outputs)])}
+
+    def name(value: Value) -> Hashable:
+        return numbers[value] if value in numbers else (value.dtype, np.asarray(value.array).tobytes())
+
+    steps = [(step.key, step.source.name_stack.stack[common:], *map(name, step.inputs)) for step in group]
+    return (*steps, tuple(map(name, outputs)))

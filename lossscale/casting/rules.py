@@ -66,7 +66,7 @@ def choose(rules: Rules, region: Region, equation: Any, inputs: Sequence[Value])
     if rules is Rules.EVERYTHING and name in primitives.PLAIN | primitives.RANGE_SENSITIVE:
         if region.norm and rank <= 1:
             return Choice(narrow=False, fragile=False)  # a per-channel statistic, which may be stored
-        narrow = bool(operands) and (any_narrow or not any_fragile)
+        narrow = bool(operands) and (any_narrow or not any(x.fragile and not x.is_constant for x in operands))
         return Choice(narrow, fragile=not narrow and fragile_result)
     if name in primitives.PLAIN and not any_fragile and not _is_sensitive_use(name, operands):
         return Choice(narrow=rank > 0, fragile=False)

@@ -1,10 +1,10 @@
 """A program after its dtypes are chosen: values, the steps between them, and running those."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from jax.extend import source_info_util
+from lossscale import _jaxprs
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -40,21 +40,22 @@ class Step:
 
     Attributes:
         operation: Maps the input arrays to a list of output arrays.
+        key: Equal for steps whose operations are the same.
         source: The source line and scopes that the operation had.
         cheap: It has no effect and costs little, so it may be delayed and run twice.
         linear: The backward pass keeps none of its floating operands.
     """
 
     operation: Callable[..., list[Any]]
+    key: Hashable
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     source: Any
     cheap: bool
     linear: bool
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        name_stack = source_info_util.current_name_stack() + self.source.name_stack
-        with source_info_util.user_context(self.source.traceback, name_stack=name_stack):
+    def run(self, inputs: Sequence[Any], scopes_opened: int = 0) -> list[Any]:
+        with _jaxprs.source_context(self.source, slice(scopes_opened, None)):
             return self.operation(*inputs)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 
 from lossscale._checks import check_callable, describe, switch_setting
-from lossscale._nnx_graph import Carrier
-from lossscale._trees import PyTree, is_narrow, path_name, trace
+from lossscale._nnx_graph import Carrier, is_node
+from lossscale._trees import PyTree, is_inexact, is_narrow, path_name, take_leaves, trace
 from lossscale.casting import paths, regions
 from lossscale.casting.interpreter import Findings, Interpreter
 from lossscale.casting.module_scopes import ModuleTracker, remove_stamps
@@ -108,7 +109,8 @@ class Autocast:
         selectors = (*self.allow, *self.deny)
         needs_paths = name_modules or any(isinstance(selector, str) for selector in selectors)
         needs_modules = needs_paths or bool(selectors or enclosing.deny) or self.level != "O1"
-        carrier, tracker = Carrier(fn, args, kwargs), ModuleTracker()
+        carrier = Carrier(fn, tuple(map(_without_numpy, args)), {k: _without_numpy(x) for k, x in kwargs.items()})
+        tracker = ModuleTracker()
         tracking: Callable[[], Any] = tracker.tracking if needs_modules else contextlib.nullcontext
 
         def traced_call() -> tuple[PyTree, PyTree]:
@@ -158,6 +160,12 @@ class Autocast:
         else:
             return
         warnings.warn(message, stacklevel=4)
+
+
+def _without_numpy(operand: PyTree) -> PyTree:
+    """NumPy would compute with its own floating arrays out of the trace's sight."""
+    arrays, rest = take_leaves(operand, lambda x: isinstance(x, np.ndarray) and is_inexact(x), is_leaf=is_node)
+    return rest.fill([jnp.asarray(array) for array in arrays]) if arrays else operand
 
 
 def _selectors(name: str, selectors: Any) -> tuple[Selector, ...]:

@@ -1,0 +1,135 @@
+"""Time lossscale beside jmp, Flax's DynamicScale, optax.apply_if_finite and no guard, on the back end present."""
+
+import argparse
+import functools
+import os
+import platform
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import lossscale as ls
+from benchmarks import models
+from benchmarks.guards import CHECKS, OPTIMIZERS, guards
+from benchmarks.measure import compile_timed, median_seconds, megabytes, print_table
+
+
+def random_tree(name):
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.standard_normal(leaf.shape, np.float32) / 100) for leaf in models.tree_shapes(name)]
+
+
+def report(title, seconds, programs=None):
+    """Prints times beside the first contender's. `programs` holds the results of `compile_timed`."""
+    baseline = next(iter(seconds.values()))
+    rows = [[name, f"{time * 1e3:.1f} ms", f"{time / baseline:.2f}"] for name, time in seconds.items()]
+    for row in rows if programs else ():
+        compiled, compile_seconds = programs[row[0]]
+        row += [megabytes(compiled.memory_analysis().temp_size_in_bytes), f"{compile_seconds:.1f} s"]
+    print_table(title, ["", "Time", "Ratio", "Temporary memory", "Compile"][: len(rows[0])], rows)
+
+
+def race(title, inner, params, step, data, budget, *, compiled=True):
+    """Times `step(guard, run, data)` for every guard. They take turns training the same parameters."""
+    contenders = {guard.name: guard for guard in guards(inner)}
+    states = {name: guard.init(params) for name, guard in contenders.items()}
+    shared = [params, inner.init(params)]
+    steps = {name: functools.partial(step, guard) for name, guard in contenders.items()}
+    programs = None
+    if compiled:
+        programs = {name: compile_timed(steps[name], (*shared, states[name]), data, donate_argnums=0) for name in steps}
+        steps = {name: program for name, (program, _) in programs.items()}
+
+    def take_turn(name):
+        *shared[:], states[name] = steps[name]((*shared, states[name]), data)
+        return shared
+
+    seconds = median_seconds({name: functools.partial(take_turn, name) for name in steps}, budget)
+    if ls.stats(states["lossscale apply_gradients"]).skipped_steps:
+        raise RuntimeError(f"{title}: steps were skipped, so these are not the times of training steps.")
+    report(title, seconds, programs)
+
+
+def bench_check(trees, budget):
+    for name in trees:
+        tree = random_tree(name)
+        programs = {label: compile_timed(check, tree) for label, check in CHECKS.items()}
+        calls = {label: functools.partial(program, tree) for label, (program, _) in programs.items()}
+        report(f"Finite check, {name}", median_seconds(calls, budget / 4), programs)
+
+
+def update(guard, run, grads):
+    return guard.update(run, grads)
+
+
+def bench_update(trees, budget):
+    for name in trees:
+        race(f"AdamW update, {name}", OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), budget)
+    label, name = "clipping + AdamW", trees[0]
+    race(f"{label} update, {name}", OPTIMIZERS[label], random_tree(name), update, random_tree(name), budget)
+
+
+def bench_eager(trees, budget):
+    params, grads = random_tree(trees[0]), random_tree(trees[0])
+    race(f"Eager AdamW update, {trees[0]}", OPTIMIZERS["AdamW"], params, update, grads, budget, compiled=False)
+
+
+def bench_step(_, budget):
+    for title, model, batch in models.training_cases():
+
+        def train(guard, run, batch, model=model):
+            return guard.train(run, lambda params: model.apply(params, batch))
+
+        params = model.init(jax.random.key(0), batch)
+        race(f"Whole float16 step, {title}", OPTIMIZERS["AdamW"], params, train, batch, 4 * budget)
+
+
+def bench_autocast(_, budget):
+    tokens = jnp.zeros((32, 256), jnp.int32)
+    rows = []
+    for layers in (6, 12, 24):
+        model = models.Transformer(layers, 512)
+        params = jax.eval_shape(model.init, jax.random.key(0), tokens)
+
+        def trace_gradient(wrap, model=model, params=params):
+            jax.make_jaxpr(jax.grad(wrap(lambda params: model.apply(params, tokens))))(params)
+
+        wraps = {"plain": lambda fn: fn, "autocast": ls.autocast}
+        calls = {name: functools.partial(trace_gradient, wrap) for name, wrap in wraps.items()}
+        plain, cast = median_seconds(calls, budget / 4, burst=1).values()
+        rows.append([layers, f"{plain:.2f} s", f"{cast:.2f} s", f"{cast / plain:.2f}"])
+    print_table("Tracing a transformer's gradient", ["Layers", "Plain", "Autocast O1", "Ratio"], rows)
+
+    params = jax.eval_shape(models.Transformer(4, 512).init, jax.random.key(0), tokens)
+    rows = []
+    for name, loss_fn in models.precisions(4, 512).items():
+        kept = jax.eval_shape(lambda p, fn=loss_fn: jax.vjp(lambda p: fn(p, tokens), p)[1], params)
+        rows.append([name, megabytes(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept)))])
+    print_table("What the backward pass keeps, before XLA optimises it", ["", "Residuals"], rows)
+
+
+CASES = {
+    "check": bench_check,
+    "update": bench_update,
+    "step": bench_step,
+    "eager": bench_eager,
+    "autocast": bench_autocast,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--quick", action="store_true", help="only the smallest tree")
+    parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
+    options = parser.parse_args()
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jmp"))
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    for case in options.cases:
+        CASES[case](list(models.TREES)[: 1 if options.quick else None], options.seconds)
+
+
+if __name__ == "__main__":
+    main()
