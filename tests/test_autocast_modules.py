@@ -167,7 +167,7 @@ class Stateful(nnx.Module):
 def test_nnx_state_updates_in_float32(reach, level):
     ours, theirs, x = Stateful(), Stateful(), normal(0, 8, 4)
     for _ in range(2):
-        reach(functools.partial(ls.autocast, level=level, deny="dropout"), ours, x)
+        reach(functools.partial(ls.autocast, level=level, deny="*dropout"), ours, x)
         theirs(x)
     states = [nnx.as_pure(nnx.state(model, (nnx.BatchStat, nnx.RngCount))) for model in (ours, theirs)]
     chex.assert_trees_all_close(*states, atol=1e-5, rtol=1e-6)
