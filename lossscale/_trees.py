@@ -63,6 +63,11 @@ def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
     return [(path_name(path), x) for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_nnx_variable)]
 
 
+def map_named(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """Maps over the names and leaves that `named_leaves` gives."""
+    return jax.tree.map_with_path(lambda path, leaf: fn(path_name(path), leaf), tree, is_leaf=is_nnx_variable)
+
+
 @dataclasses.dataclass(frozen=True)
 class Remainder:
     """A pytree with some leaves taken out. It can be a static argument if the other leaves hash."""

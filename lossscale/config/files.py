@@ -1,0 +1,145 @@
+"""Loading YAML and JSON as plain data, within limits."""
+
+import json
+import os
+import re
+from typing import Any
+
+import yaml
+
+from lossscale.config.fields import ConfigError
+
+_MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep. Flatten it."
+
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
+    """The safe loader, reading scalars as people mean them rather than as YAML 1.1 does."""
+
+    def construct_integer(self, node: Any) -> Any:
+        if ":" in node.value:  # not base 60
+            return node.value
+        return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)  # nor octal
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"None$"), ["N"])
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a YAML or JSON file, in UTF-8 or UTF-16. Nothing in it is evaluated or imported.
+
+    It may be a whole training file or one section. A file that is a list is returned under "Optimizer".
+
+    Raises:
+        ConfigError: If it is malformed, repeats a key, is over 1 MiB with its aliases expanded, or is nested
+            over 32 deep.
+    """
+    name = os.fspath(path)
+    with open(name, "rb") as file:
+        raw = file.read(_MAX_BYTES + 1)
+    try:
+        if len(raw) > _MAX_BYTES:
+            raise ConfigError("it is larger than 1 MiB. Keep only the Optimizer and AMP sections.")
+        # A stray byte is most often in a comment; in a name or a number it is refused later.
+        text = raw.decode(json.detect_encoding(raw), errors="replace").rstrip("\x1a\0")
+        data = _parse_json(text) if name.lower().endswith(".json") else _parse_yaml(text)
+    except (ValueError, yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
+        # PyYAML's constructors raise the last three for a value that does not fit its tag.
+        raise ConfigError(f"{name} cannot be read: {error}") from error
+    if isinstance(data, list):
+        return {"Optimizer": data}
+    if not isinstance(data, dict):
+        raise ConfigError(f"{name} holds no keys and values. Write a section such as 'Optimizer: {{name: SGD, ...}}'.")
+    return data
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object, with any repeated keys still in it."""
+
+
+def _parse_json(text: str) -> Any:
+    def build(value: Any, path: str, depth: int) -> Any:
+        if not isinstance(value, list):
+            return value
+        if depth > _MAX_DEPTH:
+            raise ConfigError(_TOO_DEEP)
+        if not isinstance(value, _Pairs):
+            return [build(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+        _refuse_duplicates([key for key, _ in value], path)
+        return {key: build(item, f"{path}.{key}", depth + 1) for key, item in value}
+
+    try:
+        return build(json.loads(text, object_pairs_hook=_Pairs), "", 1)
+    except RecursionError:
+        raise ConfigError(_TOO_DEEP) from None
+
+
+def _parse_yaml(text: str) -> Any:
+    _check_limits(text)
+    loader = _Loader(text)
+    documents = []
+    while loader.check_node():
+        node = loader.get_node()
+        _check_keys(node, "")
+        documents.append(loader.construct_document(node))
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise ConfigError(f"it holds {len(documents)} documents separated by '---'. Keep one.")
+    return documents[0] if documents else None
+
+
+def _check_limits(text: str) -> None:
+    """Measures the size and depth that aliases would expand to, from the events alone."""
+    anchors: dict[str, tuple[int, int]] = {}  # the size and the height of each
+    open_nodes: list[list[Any]] = []  # the anchor, the total before it and the height so far of each
+    total = 0
+    for event in yaml.parse(text, Loader=_Loader):
+        anchor, size, height = None, 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append([event.anchor, total, 1])
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, height = open_nodes.pop()
+            size = total - before
+        elif isinstance(event, yaml.ScalarEvent):
+            anchor, size = event.anchor, max(len(event.value), 1)
+            total += size
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise ConfigError(f"the alias *{event.anchor} has no finished anchor before it. Define it earlier.")
+            size, height = anchors[event.anchor]
+            total += size
+        if anchor is not None:
+            anchors[anchor] = size, height
+        if open_nodes:
+            open_nodes[-1][2] = max(open_nodes[-1][2], height + 1)
+        if len(open_nodes) + height > _MAX_DEPTH:
+            raise ConfigError(_TOO_DEEP)
+        if total > _MAX_BYTES:
+            raise ConfigError("its aliases expand to more than 1 MiB. Use fewer.")
+
+
+def _check_keys(node: Any, path: str) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _check_keys(item, f"{path}[{index}]")
+    elif isinstance(node, yaml.MappingNode):
+        pairs = [(key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
+        _refuse_duplicates([key for key, _ in pairs if key != "<<"], path)
+        for key, value in pairs:
+            _check_keys(value, f"{path}.{key}")
+
+
+def _refuse_duplicates(keys: list[str], path: str) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ConfigError(f"{f'{path}.{key}'.lstrip('.')} is a duplicate key. Keep one.")
+        seen.add(key)
