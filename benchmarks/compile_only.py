@@ -98,7 +98,7 @@ def compile_step(device):
     for title, model, batch in models.training_cases():
 
         def train(guard, run, batch, model=model):
-            return guard.train(run, lambda params: model.apply(params, batch))
+            return guard.train(run, lambda weights: model.apply(weights, batch))
 
         params = jax.eval_shape(model.init, jax.random.key(0), batch)
         yield f"whole float16 step, {title}", guard_rows(device, OPTIMIZERS["AdamW"], params, train, batch)

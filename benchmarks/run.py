@@ -80,7 +80,7 @@ def bench_step(_, budget):
     for title, model, batch in models.training_cases():
 
         def train(guard, run, batch, model=model):
-            return guard.train(run, lambda params: model.apply(params, batch))
+            return guard.train(run, lambda weights: model.apply(weights, batch))
 
         params = model.init(jax.random.key(0), batch)
         race(f"Whole float16 step, {title}", OPTIMIZERS["AdamW"], params, train, batch, 4 * budget)

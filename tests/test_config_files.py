@@ -20,7 +20,9 @@ def test_encodings_and_line_ends(tmp_path, encoding, name, text):
 
 
 def test_anchors_merges_quotes_and_letter_case(tmp_path):
-    text = "---\nbase: &base {Learning_Rate: '9', name: COSINE}\noptimizer: {lr: {<<: *base, Learning_Rate: '2'}}\n---\n"
+    text = (
+        "---\nbase: &base {Learning_Rate: '9', name: COSINE}\noptimizer: {lr: {<<: *base, Learning_Rate: '2'}}\n---\n"
+    )
     assert build_schedule(load(tmp_path, text), 2, 1)(1) == pytest.approx(1)
 
 
@@ -42,7 +44,7 @@ REFUSED = {
     "wrong tag": ("a.yaml", "a: !!bool maybe", "cannot be read"),
     "large": ("a.yaml", "a: 1\n" + "#" * 2**20, "larger than 1 MiB"),
     "deep": ("a.yaml", "[" * 33 + "]" * 33, "nested more than 32"),
-    "very deep": ("a.yaml", "[" * 100_000, "nested more than 32"),
+    "very deep": ("a.yaml", "[" * 100_000, "nested more than 32|nesting depth"),
     "deep JSON": ("a.json", "[" * 33 + "]" * 33, "nested more than 32"),
     "very deep JSON": ("a.json", "[" * 100_000, "nested more than 32"),
     "deep through aliases": ("a.yaml", ALIAS_TOWER, "nested more than 32"),

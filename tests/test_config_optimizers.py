@@ -181,14 +181,17 @@ def test_class_names_are_scopes_and_one_scaler_skips_them_all(optimizer_class):
 def test_parameters_in_no_scope_are_frozen_with_one_warning(at_build):
     with pytest.warns(UserWarning, match="frozen: head/fc, header") as caught:
         tx, _ = build_optimizer(scoped("backbone"), 1, 1, TREE if at_build else None)
-        updates, _ = tx.update(TREE, tx.init(TREE))
+        updates, _ = tx.update(jax.tree.map(jnp.float32, TREE), tx.init(TREE))
     assert (len(caught), updates["header"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (scoped("bakbone"), r"Optimizer\[0\].SGD.scope: 'bakbone' matches no parameter. Did you mean 'backbone'.*head/fc"),
+        (
+            scoped("bakbone"),
+            r"Optimizer\[0\].SGD.scope: 'bakbone' matches no parameter. Did you mean 'backbone'.*head/fc",
+        ),
         (scoped("backbone", ".*gate"), "both claim backbone/gate"),
         (scoped("head", "head"), "two optimizers have the scope 'head'"),
         (scoped("(head"), "no regular expression"),

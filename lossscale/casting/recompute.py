@@ -1,7 +1,6 @@
 """Running steps so that the backward pass keeps half-precision tensors and recomputes the float32 ones."""
 
 import collections
-import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -57,7 +56,7 @@ class _Scheduler:
         if all(step.linear for step in group) or not any(value.is_narrowed for value in (*inputs, *outputs)):
             run_in_order(group)
             return
-        common = len(os.path.commonprefix([step.source.name_stack.stack for step in group]))
+        common = _shared_scopes(group)
 
         def run(*arrays: Any) -> list[Any]:
             known = dict(zip(inputs, arrays, strict=True))
@@ -74,6 +73,12 @@ class _Scheduler:
             arrays = checkpoint(*(value.array for value in inputs))
         for value, array in zip(outputs, arrays, strict=True):
             value.array = array
+
+
+def _shared_scopes(group: Sequence[Step]) -> int:
+    """How many outer scopes all steps have in common."""
+    levels = list(zip(*(step.source.name_stack.stack for step in group), strict=False))
+    return next((depth for depth, level in enumerate(levels) if level.count(level[0]) < len(level)), len(levels))
 
 
 def _structure(group: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], common: int) -> Hashable:

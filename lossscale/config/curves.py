@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -63,11 +62,8 @@ def _anneal(start: float, end: float, progress: Any) -> Any:
 
 
 def _step(keys: SimpleNamespace, clock: Clock) -> optax.Schedule:
-    # A period such as 2.4 epochs is kept as a fraction, since float32 would misplace late boundaries.
-    ticks = min(keys.step_size * clock.ticks_per_epoch, 2**30)
-    period = Fraction(ticks).limit_denominator(min(1000, math.isqrt(int(2**30 / ticks))))
-    above, below = max(period.numerator, 1), period.denominator
-    return lambda tick: keys.learning_rate * keys.gamma ** (tick // above * below + tick % above * below // above)
+    period = min(max(int(keys.step_size * clock.ticks_per_epoch), 1), 2**30)  # Paddle rounds it down
+    return lambda tick: keys.learning_rate * keys.gamma ** (tick // period)
 
 
 def _staircase(key: str, epochs: Sequence[float], values: Sequence[float], clock: Clock) -> optax.Schedule:
@@ -152,11 +148,16 @@ CURVES = {
     "Constant": Curve(_RATE, _constant),
     "ConstLR": Curve(_RATE, _constant),
     "Linear": Curve(
-        {**_RATE, "end_lr": Field(number(), 0.0), "power": Field(number(above=True), 1.0), "cycle": Field(switch, False)},
+        {
+            **_RATE,
+            "end_lr": Field(number(), 0.0),
+            "power": Field(number(above=True), 1.0),
+            "cycle": Field(switch, False),
+        },
         _linear,
     ),
     "Cosine": Curve({**_RATE, "eta_min": Field(number(), 0.0)}, _cosine),
-    "Step": Curve({**_RATE, "step_size": Field(number(1e-6)), "gamma": _GAMMA}, _step),
+    "Step": Curve({**_RATE, "step_size": Field(number(above=True)), "gamma": _GAMMA}, _step),
     "Piecewise": Curve(
         {"decay_epochs": _EPOCHS, "values": Field(listing(number())), "learning_rate": Field(number(), None)},
         _piecewise,
@@ -169,7 +170,7 @@ CURVES = {
         {
             "max_learning_rate": Field(number()),
             "divide_factor": Field(number(1), 25.0),
-            "end_learning_rate": Field(number(), 1e-4),
+            "end_learning_rate": Field(number(), 1e-10),
             "phase_pct": Field(number(0, 1), 0.3),
             "anneal_strategy": Field(one_of(["cos", "linear"]), "cos"),
             "three_phase": Field(switch, False),

@@ -36,9 +36,7 @@ class _Method(NamedTuple):
     build: Callable[[SimpleNamespace, optax.Schedule, Links], Links]  # takes the keys, the schedule and the decay
 
 
-def read_optimizer(
-    name: Any, section: Any, path: str, run: Run, optimizers: Factories, schedules: Factories
-) -> Entry:
+def read_optimizer(name: Any, section: Any, path: str, run: Run, optimizers: Factories, schedules: Factories) -> Entry:
     name = one_of([*_METHODS, *optimizers])(name, path if path.endswith(f".{name}") else f"{path}.name")
     section = fields.as_mapping(section, path)
     method = _custom_method(optimizers[name], section) if name in optimizers else _METHODS[name]
@@ -132,7 +130,9 @@ def _custom_method(factory: Callable[..., Any], section: Mapping[Any, Any]) -> _
             if keys.no_weight_decay_name or keys.one_dim_param_no_weight_decay:
                 mask = next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
                 if mask is None:
-                    raise fields.ConfigError(f"{keys.path}: this optimizer takes no mask, so it cannot exempt from decay.")
+                    raise fields.ConfigError(
+                        f"{keys.path}: this optimizer takes no mask, so it cannot exempt from decay."
+                    )
                 options[mask] = _decay_mask(keys)
         return [*decay, factory(learning_rate=schedule, **options)]
 

@@ -45,7 +45,7 @@ def build_optimizer(
     Examples:
         >>> config = [{"SGD": {"scope": "head", "lr": 1.0}}, {"SGD": {"lr": 0.25}}]
         >>> tx, rates = build_optimizer(config, epochs=1, steps_per_epoch=10)
-        >>> params = {"backbone": 1.0, "head": 1.0}
+        >>> params = {"backbone": jax.numpy.ones(()), "head": jax.numpy.ones(())}
         >>> updates, _ = tx.update(params, tx.init(params), params)
         >>> float(updates["backbone"]), float(updates["head"]), list(rates)
         (-0.25, -1.0, ['head', 'all'])
