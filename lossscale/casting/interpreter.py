@@ -107,7 +107,7 @@ class _Plan:
         name = equation.primitive.name
         rules = rules_for(self.interpreter.level, region)
         self.findings.narrowed |= region.decided
-        self.findings.opaque_calls |= name in primitives.OPAQUE_CALLS and rules is not Rules.NOTHING
+        self.findings.opaque_calls |= primitives.is_opaque_call(equation) and rules is not Rules.NOTHING
         if name in primitives.MATMULS:
             return self._add_matmul(equation, inputs, rules, source)
         if name in nested.REBUILDERS:
@@ -147,7 +147,7 @@ class _Plan:
         names = {inner.primitive.name for inner in inside} - primitives.PLAIN_CALLS - primitives.CUSTOM_CALLS
         is_call = name in primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS
         cheap = is_call and names <= primitives.CHEAP
-        has_work = any(map(primitives.is_narrowable_matmul, inside)) or bool(names & primitives.OPAQUE_CALLS)
+        has_work = any(primitives.is_narrowable_matmul(inner) or primitives.is_opaque_call(inner) for inner in inside)
         self.findings.precise_matmuls |= not has_work and bool(names & primitives.MATMULS)
         if name == "custom_jvp_call" and rules.beyond_matmuls:
             safe = names <= primitives.PLAIN | primitives.MOVES | primitives.OTHER_CHEAP

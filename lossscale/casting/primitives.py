@@ -39,7 +39,12 @@ LINEAR = (MOVES - _names("reduce_max reduce_min reduce_window_max reduce_window_
 
 CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
 PLAIN_CALLS = _names("jit closed_call")
-OPAQUE_CALLS = _names("call_hi_primitive")
+
+
+def is_opaque_call(equation: Any) -> bool:
+    """Whether it hides a user's function. Others of its kind, such as `searchsorted`, hold no program."""
+    parts = equation.params.values() if equation.primitive.name == "call_hi_primitive" else ()
+    return any(hasattr(part, "jaxpr") or hasattr(part, "traced") for part in parts)
 
 
 def asks_for_precision(equation: Any) -> bool:
