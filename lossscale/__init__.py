@@ -6,6 +6,8 @@ import typing as _typing
 from lossscale.casting.policy import Policy, get_policy
 from lossscale.casting.regions import full_precision
 from lossscale.casting.transform import autocast
+from lossscale.diagnostics.analysis import analyze
+from lossscale.diagnostics.history import History
 from lossscale.finite import all_finite, nonfinite_paths, select_tree
 from lossscale.gradients import grad, value_and_grad
 from lossscale.master_weights import with_master_weights
@@ -25,12 +27,14 @@ from lossscale.state import StalledError, get_scaler, raise_if_stalled, stats
 
 __all__ = [
     "DynamicLossScale",
+    "History",
     "LossScale",
     "NoOpLossScale",
     "Policy",
     "StalledError",
     "StaticLossScale",
     "all_finite",
+    "analyze",
     "apply_gradients",
     "as_scaler",
     "autocast",

@@ -72,15 +72,15 @@ class Carrier:
         self._nodes, self._remainder = _take_nodes(self._holders)
         self._copies: list[Any] = []
 
-    def lend(self) -> tuple[Callable[[], Any], list[Any]]:
-        """Inside the trace: the call on copies, and its operands."""
+    def lend(self) -> tuple[Callable[..., Any], list[Any], dict[str, Any], list[Any]]:
+        """Inside the trace: the function, its arguments and keywords on copies, and all its operands."""
         self._copies = clone(self._nodes)
         copied = self._remainder.fill(self._copies)
         operands = [copied.get(i, x) for i, x in enumerate(self._operands)]
         first_keyword = len(operands) - len(self._keywords)
         fn = self._rebuild(operands[: self._captured_count])
         kwargs = dict(zip(self._keywords, operands[first_keyword:], strict=True))
-        return functools.partial(fn, *operands[self._captured_count : first_keyword], **kwargs), operands
+        return fn, operands[self._captured_count : first_keyword], kwargs, operands
 
     def changes(self) -> PyTree:
         """Inside the trace, after the call: the variables that it wrote or added."""

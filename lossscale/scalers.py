@@ -212,7 +212,7 @@ def dynamic(
         (8.0, 2.0)
     """
     loss_scale = _initial_scale("init_scale", init_scale)
-    floor, ceiling = _scale_setting("min_scale", min_scale), _scale_setting("max_scale", max_scale)
+    floor, ceiling = scale_setting("min_scale", min_scale), scale_setting("max_scale", max_scale)
     if floor > ceiling:
         raise ValueError(f"min_scale={floor:g} is above max_scale={ceiling:g}. Lower it or raise max_scale.")
     if not isinstance(init_scale, jax.core.Tracer):
@@ -266,10 +266,10 @@ def as_scaler(spec: ScalerSpec) -> LossScale:
 def _initial_scale(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.core.Tracer) and is_real_scalar(value):
         return jnp.asarray(value, jnp.float32)
-    return jnp.asarray(_scale_setting(name, value), jnp.float32)
+    return jnp.asarray(scale_setting(name, value), jnp.float32)
 
 
-def _scale_setting(name: str, value: Any) -> float:
+def scale_setting(name: str, value: Any) -> float:
     scale = real_setting(name, value)
     if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
         raise ValueError(

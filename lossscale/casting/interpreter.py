@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 
 from lossscale import _jaxprs
 from lossscale._trees import PyTree, is_numeric, trace
-from lossscale.casting import nested, primitives
+from lossscale.casting import lines, nested, primitives
 from lossscale.casting.recompute import run_with_recomputation
 from lossscale.casting.regions import Region
 from lossscale.casting.rules import Choice, Rules, choose, rules_for
@@ -36,6 +36,7 @@ class Interpreter:
 
     Attributes:
         tracking: Makes a context in which module calls open scopes. Derivative rules are traced late.
+        exact_lines: Every equation keeps its own line of the user's code, at some cost in tracing time.
     """
 
     dtype: np.dtype
@@ -44,6 +45,7 @@ class Interpreter:
     recompute: bool
     tracking: Callable[[], Any]
     findings: Findings
+    exact_lines: bool
 
     def run(self, program: Any, *args: Any, statistics: Collection[int] = ()) -> list[Any]:
         """The results of a jaxpr in their traced types. Those at the `statistics` positions are not rounded."""
@@ -54,7 +56,7 @@ class Interpreter:
         outputs = plan.add_program(program, inputs, self.region, source, _only_feeding(jaxpr, statistics))
         results = [plan.cast(value, value.traced_dtype, source) for value in outputs]
         if self.recompute:
-            run_with_recomputation(plan.steps, results)
+            run_with_recomputation(plan.steps, results, share=not self.exact_lines)
         else:
             run_in_order(plan.steps)
         return [jnp.asarray(value.array) if value.is_constant else value.array for value in results]
@@ -98,7 +100,10 @@ class _Plan:
                 scopes = equation.source_info.name_stack
                 here = region.enter(scopes)
             source = equation.source_info.replace(name_stack=caller.name_stack + scopes)
-            place = dataclasses.replace(here, denied=True) if index in exact else here
+            if self.interpreter.exact_lines and not lines.user_line(source):
+                source = source.replace(traceback=caller.traceback)
+            denied = index in exact or here.denies_line_of(equation)
+            place = dataclasses.replace(here, denied=True) if denied else here
             outputs = self._add_equation(equation, [read(atom) for atom in equation.invars], place, source)
             values.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

@@ -11,9 +11,12 @@ from lossscale import _jaxprs
 from lossscale.casting.steps import Step, Value, run_in_order
 
 
-def run_with_recomputation(steps: Sequence[Step], results: Sequence[Value]) -> None:
-    """Delays each cheap step until a costly one needs it, then runs those together in a checkpoint."""
-    scheduler = _Scheduler(steps, results)
+def run_with_recomputation(steps: Sequence[Step], results: Sequence[Value], *, share: bool) -> None:
+    """Delays each cheap step until a costly one needs it, then runs those together in a checkpoint.
+
+    With `share`, equal checkpoints are traced once, and all carry the source lines of the first.
+    """
+    scheduler = _Scheduler(steps, results, share)
     for step in steps:
         if not step.cheap:
             scheduler.supply(step.inputs)
@@ -22,7 +25,8 @@ def run_with_recomputation(steps: Sequence[Step], results: Sequence[Value]) -> N
 
 
 class _Scheduler:
-    def __init__(self, steps: Sequence[Step], results: Sequence[Value]) -> None:
+    def __init__(self, steps: Sequence[Step], results: Sequence[Value], share: bool) -> None:
+        self.share = share
         self.uses = collections.Counter([*results, *(value for step in steps for value in step.inputs)])
         self.waiting = {step: order for order, step in enumerate(steps) if step.cheap}
         self.checkpoints: dict[Hashable, Callable[..., list[Any]]] = {}
@@ -67,7 +71,7 @@ class _Scheduler:
 
         # Repeated layers share one function, so JAX traces and differentiates it once. Without prevent_cse
         # XLA would merge the recomputation back into the forward pass.
-        key = _structure(group, inputs, outputs, common)
+        key = _structure(group, inputs, outputs, common) if self.share else group[0]
         checkpoint = self.checkpoints.setdefault(key, jax.checkpoint(run, prevent_cse=True))
         with _jaxprs.source_context(group[-1].source, slice(common)):
             arrays = checkpoint(*(value.array for value in inputs))

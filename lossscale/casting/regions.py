@@ -13,12 +13,13 @@ from typing import Any
 import jax
 
 from lossscale import _jaxprs
-from lossscale.casting import paths
+from lossscale.casting import lines, paths
 
 Selector = str | type
 
 _NORM_CLASS = re.compile(r"Norm(ali[sz]ation)?(\d[dD])?$")
-_USER_SCOPE = re.compile(r"[\w/-]+")  # leaves out the names that einsum and Equinox add
+# Leaves out the names that einsum, Equinox and jax.checkpoint add.
+_USER_SCOPE = re.compile(r"(?!(checkpoint|rematted_computation)$)[\w/-]+")
 
 # A jitted function starts with an empty name stack; this reaches an autocast inside it.
 _inside_full_precision = jax.make_user_context(default_value=False)
@@ -119,6 +120,11 @@ class Region:
             elif type(entry).__name__ == "Scope" and _USER_SCOPE.fullmatch(name):
                 region = _enter_path(region, paths.join(region.path, name), None)
         return region
+
+    def denies_line_of(self, equation: Any) -> bool:
+        selectors = [str(selector) for selector in self.deny if lines.is_line(selector)]
+        line = lines.user_line(equation.source_info) if selectors else ""
+        return any(lines.names_line(selector, line) for selector in selectors)
 
 
 def _enter_path(region: Region, path: str, module_class: type | None) -> Region:

@@ -15,7 +15,7 @@ from jax.extend import source_info_util
 from lossscale._checks import check_callable, describe, switch_setting
 from lossscale._nnx_graph import Carrier, is_node
 from lossscale._trees import PyTree, is_inexact, is_narrow, path_name, take_leaves, trace
-from lossscale.casting import paths, regions
+from lossscale.casting import lines, paths, regions
 from lossscale.casting.interpreter import Findings, Interpreter
 from lossscale.casting.module_scopes import ModuleTracker, remove_stamps
 from lossscale.casting.policy import Policy, get_policy, is_statistic_path
@@ -48,7 +48,7 @@ def autocast(
             normalisation layers and range-sensitive operations. "O3" narrows those too.
         allow: Module classes, paths or globs. At O1, only these are narrowed, by the rules of O2.
             A normalisation layer is narrowed if it is named itself.
-        deny: Module classes, paths or globs that stay float32 at every level.
+        deny: Module classes, paths, globs or lines such as "model.py:42" that stay float32 at every level.
         enabled: False runs `fn` as it is.
         recompute: The backward pass recomputes the float32 operations between matmuls, so that it keeps
             mostly half-precision tensors. False spends memory to save that work.
@@ -102,42 +102,53 @@ class Autocast:
 
         return autocast_fn
 
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, name_modules: bool = False) -> Any:
-        """One autocast call. `name_modules` puts module paths in the program even if no rule needs them."""
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, locate: bool = False, quiet: bool = False) -> Any:
+        """One autocast call. `locate` gives every equation its module path and line; `quiet` turns warnings off."""
         enclosing = Region().enter(source_info_util.current_name_stack())
         region = Region(self.allow, enclosing.deny, denied=enclosing.denied)
         selectors = (*self.allow, *self.deny)
-        needs_paths = name_modules or any(isinstance(selector, str) for selector in selectors)
+        needs_paths = locate or any(isinstance(selector, str) for selector in selectors)
         needs_modules = needs_paths or bool(selectors or enclosing.deny) or self.level != "O1"
         carrier = Carrier(fn, tuple(map(_without_numpy, args)), {k: _without_numpy(x) for k, x in kwargs.items()})
         tracker = ModuleTracker()
         tracking: Callable[[], Any] = tracker.tracking if needs_modules else contextlib.nullcontext
 
         def traced_call() -> tuple[PyTree, PyTree]:
-            call, operands = carrier.lend()
+            lent_fn, lent_args, lent_kwargs, operands = carrier.lend()
             if needs_paths:
                 tracker.learn(operands, stamp=True)
             deny_scope = jax.named_scope(regions.DenyScope.of(self.deny)) if self.deny else contextlib.nullcontext()
             with tracking(), deny_scope:
-                result = call()
+                result = lent_fn(*lent_args, **lent_kwargs)
             if needs_paths:
                 remove_stamps(result)
             return result, carrier.changes()
 
         program, remainder = trace(traced_call)
         findings = Findings()
-        interpreter = Interpreter(self.policy.compute_dtype, self.level, region, self.recompute, tracking, findings)
+        dtype = self.policy.compute_dtype
+        interpreter = Interpreter(dtype, self.level, region, self.recompute, tracking, findings, exact_lines=locate)
         with jax.named_scope(regions.DecidedScope("autocast")):
             arrays = interpreter.run(program, statistics=_statistic_positions(remainder))
         result, changes = remainder.fill(arrays)
         carrier.write_back(changes)
-        if not region.denied:
+        if not region.denied and not quiet:
             self._warn(findings)
             if needs_paths:
-                found = tracker.called_paths | regions.paths_in(program.jaxpr, Region())
-                paths.warn_unmatched("allow", self.allow, found, stacklevel=3)
-                paths.warn_unmatched("deny", self.deny, found, stacklevel=3)
+                self._warn_of_unmatched(program.jaxpr, tracker.called_paths)
         return result if self.policy.output_dtype == jnp.float32 else self.policy.cast_to_output(result)
+
+    def _warn_of_unmatched(self, jaxpr: Any, called_paths: set[str]) -> None:
+        found = called_paths | regions.paths_in(jaxpr, Region())
+        paths.warn_unmatched("allow", self.allow, found, stacklevel=4)
+        paths.warn_unmatched("deny", [x for x in self.deny if not lines.is_line(x)], found, stacklevel=4)
+        for selector in self.deny:
+            if lines.is_line(selector) and not any(lines.names_line(str(selector), x) for x in lines.lines_in(jaxpr)):
+                warnings.warn(
+                    f"deny={selector!r} matched nothing: no operation comes from that line. "
+                    "If the code has moved, mark it with lossscale.full_precision() instead.",
+                    stacklevel=4,
+                )
 
     def _warn(self, findings: Findings) -> None:
         precision = jax.default_matmul_precision.value

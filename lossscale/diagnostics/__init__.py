@@ -1,0 +1,1 @@
+"""Why half precision failed and what to do about it: `analyze` and `History`."""

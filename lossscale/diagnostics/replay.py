@@ -1,0 +1,164 @@
+"""Running a traced program one equation at a time, so that each result can be measured and then freed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from lossscale import _jaxprs
+from lossscale.casting import lines, primitives
+from lossscale.casting.regions import Region
+
+_CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
+_DEPEND_ON_DTYPE = frozenset({"bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "call_hi_primitive"})
+_ONLY_PRINT = frozenset({"debug_print", "debug_callback"})
+
+
+def is_half(dtype: Any) -> bool:
+    return dtype in (jnp.float16, jnp.bfloat16)
+
+
+class Site(NamedTuple):
+    """Where an equation is. `sources` holds its source and those of the calls around it, innermost first."""
+
+    region: Region
+    primitive: str
+    sources: tuple[Any, ...]
+
+    @property
+    def line(self) -> str:
+        return next(filter(None, map(lines.user_line, self.sources)), "")
+
+
+class Noted(NamedTuple):
+    """An array and what the observer noted about it."""
+
+    array: Any
+    note: Any
+
+
+# Takes the site, the result's traced dtype, the result and the operands' notes. The site is None where the
+# result only repackages its operands, as a slice of a scanned array does.
+Observer = Callable[[Site | None, Any, Any, Sequence[Any]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Loops and branches run in Python, so their bodies are seen step by step.
+
+    Attributes:
+        widened: Half-precision values are computed in float32, which shows what they should have been.
+    """
+
+    observe: Observer
+    widened: bool
+
+    def run(self, program: Any, args: Sequence[Noted], caller: Site) -> list[Noted]:
+        jaxpr, consts = _jaxprs.open_up(program)
+        values = {var: self._given(x, var) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+        values.update(zip(jaxpr.invars, args, strict=True))
+
+        def read(atom: Any) -> Noted:
+            return self._given(atom.val, atom) if isinstance(atom, core.Literal) else values[atom]
+
+        for equation, finished in zip(jaxpr.eqns, _last_uses(jaxpr), strict=True):
+            source = equation.source_info
+            site = Site(caller.region.enter(source.name_stack), equation.primitive.name, (source, *caller.sources))
+            values.update(zip(equation.outvars, self._step(equation, [*map(read, equation.invars)], site), strict=True))
+            for var in finished:
+                del values[var]
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _given(self, array: Any, atom: Any) -> Noted:
+        dtype = getattr(atom.aval, "dtype", None)
+        array = np.asarray(array, dtype) if isinstance(array, float) else array
+        return Noted(self._widen(array), self.observe(None, dtype, array, ()))
+
+    def _widen(self, array: Any) -> Any:
+        return array.astype(np.float32) if self.widened and is_half(getattr(array, "dtype", None)) else array
+
+    def _step(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
+        params = equation.params
+        if site.primitive in _ONLY_PRINT:
+            return []
+        if site.primitive in _CALLS:
+            return self.run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs, site)
+        if site.primitive == "cond":
+            return self.run(params["branches"][int(inputs[0].array)], inputs[1:], site)
+        if site.primitive == "scan" and params["length"]:
+            return self._scan(equation, inputs, site)
+        if site.primitive == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+            return self._while(equation, inputs, site)
+        results = self._bind(equation, [value.array for value in inputs])
+        notes = [value.note for value in inputs]
+        return [
+            Noted(array, self.observe(site, getattr(var.aval, "dtype", None), array, notes))
+            for var, array in zip(equation.outvars, results, strict=True)
+        ]
+
+    def _bind(self, equation: Any, arrays: list[Any]) -> list[Any]:
+        if not self.widened:
+            return _jaxprs.bind(equation, arrays)
+        if equation.primitive.name in _DEPEND_ON_DTYPE or any(True for _ in _jaxprs.bodies(equation)):
+            dtypes = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
+            arrays = [x.astype(dtype) if is_half(dtype) else x for x, dtype in zip(arrays, dtypes, strict=True)]
+            return [*map(self._widen, _jaxprs.bind(equation, arrays))]
+        halves = [name for name, value in equation.params.items() if isinstance(value, np.dtype) and is_half(value)]
+        if equation.primitive.name == "convert_element_type" and isinstance(arrays[0], jax.Array):
+            target = np.float32 if halves else equation.params["new_dtype"]
+            if arrays[0].dtype == target:
+                return arrays  # no copy
+        return _jaxprs.bind(equation, arrays, **dict.fromkeys(halves, np.dtype(np.float32)))
+
+    def _scan(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
+        # The parameters that count operands differ between JAX versions; a scanned one has an axis more.
+        body = equation.params["jaxpr"]
+        scanned = sum(x.aval.shape != y.shape for x, y in zip(equation.invars, body.in_avals, strict=True))
+        carried = sum(x.aval.shape == y.shape for x, y in zip(equation.outvars, body.out_avals, strict=True))
+        end = len(inputs) - scanned
+        consts, carry = inputs[: end - carried], inputs[end - carried : end]
+        order = slice(None, None, -1 if equation.params["reverse"] else 1)
+        columns: list[list[Noted]] = [[] for _ in equation.outvars[carried:]]
+        for index in range(equation.params["length"])[order]:
+            slices = [
+                self._repackaged(lax.dynamic_index_in_dim(x.array, index, keepdims=False), atom, [x])
+                for x, atom in zip(inputs[end:], equation.invars[end:], strict=True)
+            ]
+            results = self.run(body, [*consts, *carry, *slices], site)
+            carry = results[:carried]
+            for column, result in zip(columns, results[carried:], strict=True):
+                column.append(result)
+        stacks = []
+        for var in equation.outvars[carried:]:
+            column = columns.pop(0)[order]
+            stacks.append(self._repackaged(jnp.stack([x.array for x in column]), var, column))
+        return [*carry, *stacks]
+
+    def _repackaged(self, array: Any, atom: Any, sources: Sequence[Noted]) -> Noted:
+        return Noted(array, self.observe(None, atom.aval.dtype, array, [x.note for x in sources]))
+
+    def _while(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
+        condition, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
+        first_of_body, first_carried = equation.params["cond_nconsts"], len(inputs) - len(equation.outvars)
+        carry = inputs[first_carried:]
+        while self.run(condition, [*inputs[:first_of_body], *carry], site)[0].array:
+            carry = self.run(body, [*inputs[first_of_body:first_carried], *carry], site)
+        return carry
+
+
+def _last_uses(jaxpr: Any) -> list[list[Any]]:
+    """For each equation, the variables that nothing needs after it."""
+    last: dict[Any, int] = {}
+    for index, equation in enumerate(jaxpr.eqns):
+        last.update((atom, index) for atom in (*equation.invars, *equation.outvars) if isinstance(atom, core.Var))
+    results = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
+    finished: list[list[Any]] = [[] for _ in jaxpr.eqns]
+    for var, index in last.items():
+        if var not in results:
+            finished[index].append(var)
+    return finished

@@ -1,0 +1,102 @@
+"""The few numbers that are taken from an array on its device."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lossscale._trees import widen
+
+# Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
+EXPONENTS = np.arange(-127, 129)
+_HISTOGRAM_SAMPLE = 2**18
+
+
+class Extremes(NamedTuple):
+    """The extremes of an array's finite values, and which non-finite ones it holds."""
+
+    lowest: float
+    highest: float
+    nan: bool
+    minus_inf: bool
+    other_inf: bool
+
+    @property
+    def largest(self) -> float:
+        return max(0.0, -self.lowest, self.highest)
+
+    @property
+    def finite(self) -> bool:
+        return not (self.nan or self.minus_inf or self.other_inf)
+
+
+def extremes(array: Any) -> Extremes:
+    lowest, highest, *flags = np.asarray(_extremes(array)).tolist()
+    return Extremes(lowest, highest, *map(bool, flags))
+
+
+@jax.jit
+def _extremes(array: jax.Array) -> jax.Array:
+    x = jnp.abs(array) if jnp.iscomplexobj(array) else widen(array)
+    finite = jnp.where(jnp.isfinite(x), x, 0)
+    figures = finite.min(initial=0), finite.max(initial=0), jnp.isnan(x).any(), jnp.isneginf(x).any()
+    return jnp.stack([figure.astype(x.dtype) for figure in (*figures, jnp.isposinf(x).any())])
+
+
+class Limits(NamedTuple):
+    """Magnitudes round to zero up to `flush`, are subnormal below `normal` and round to inf from `overflow`."""
+
+    flush: float
+    normal: float
+    overflow: float
+
+    @classmethod
+    def of(cls, dtype: Any, scale: float = 1.0) -> "Limits":
+        """The limits for values that will be multiplied by `scale`."""
+        info = jnp.finfo(dtype)
+        overflow = (float(info.max) + 2.0**info.maxexp) / 2
+        return cls(float(info.smallest_subnormal) / 2 / scale, float(info.tiny) / scale, overflow / scale)
+
+
+@dataclasses.dataclass
+class Tally:
+    """Counts over the values of one module in one pass. Only those held in half precision are counted."""
+
+    dtype: str = "float32"
+    largest: float = 0.0
+    counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(4, np.int64))
+    histogram: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(len(EXPONENTS)))
+
+    def add_wide(self, largest: float) -> None:
+        if self.dtype == "float32":
+            self.largest = max(self.largest, largest)
+
+    def add_half(self, array: Any, dtype: Any, largest: float, limits: Limits) -> None:
+        self.largest = max(self.largest, largest) if self.dtype != "float32" else largest
+        self.dtype = dtype.name
+        bounds = np.minimum(limits, np.finfo(np.float32).max).astype(np.float32)
+        stride = array.size // _HISTOGRAM_SAMPLE + 1
+        counts, histogram = jax.device_get(_census(array, bounds, stride))
+        self.counts += counts
+        self.histogram += histogram * (counts[0] / max(histogram.sum(), 1))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _census(array: jax.Array, limits: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
+    """Exact counts of non-zero, flushed, subnormal and overflowing values, and a histogram of a sample."""
+    size = jnp.abs(jnp.where(jnp.isfinite(array), array, 0))
+    flush, normal, overflow = limits
+    kinds = size > 0, (size > 0) & (size <= flush), (size > flush) & (size < normal), size >= overflow
+    if jax.typeof(size).sharding.mesh.explicit_axes:
+        size = jax.sharding.reshard(size, jax.typeof(size).sharding.update(spec=jax.P()))
+    sample = size.ravel()
+    if stride > 1:  # an irrational step, since a regular one could keep meeting the same channel
+        jitter = (np.arange(size.size // stride) * (5**0.5 - 1) / 2 % 1 * stride).astype(np.int32)
+        sample = jnp.take_along_axis(sample[: jitter.size * stride].reshape(-1, stride), jitter[:, None], 1)[:, 0]
+    exponent_bits = lax.bitcast_convert_type(sample, jnp.int32) >> 23
+    histogram = jnp.zeros(len(EXPONENTS), jnp.int32).at[exponent_bits].add((sample > 0).astype(jnp.int32))
+    return jnp.stack([kind.sum(dtype=jnp.int32) for kind in kinds]), histogram

@@ -1,0 +1,129 @@
+"""One replay of a program: where its non-finite results began, and how its values fit half precision."""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lossscale.casting import primitives
+from lossscale.casting.regions import Region
+from lossscale.diagnostics.replay import Noted, Replay, Site, is_half
+from lossscale.diagnostics.summaries import Extremes, Limits, Tally, extremes
+
+_COPIES = primitives.MOVES - {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"}
+
+
+class Suspicion(enum.IntEnum):
+    """Where non-finite values meet, the lowest takes the blame."""
+
+    FAULT = 0
+    MAYBE_MASK = 1  # only -inf, computed or given
+    CONSTANT = 2  # written in the program
+
+
+class Origin(NamedTuple):
+    """Where an array's non-finite values began.
+
+    Attributes:
+        site: The equation that made them or, if they were given, the first that read them.
+        scaled: They began in a value that the loss scale multiplies.
+    """
+
+    suspicion: Suspicion
+    order: int
+    site: Site | None
+    given: bool
+    scaled: bool
+
+
+class _Note(NamedTuple):
+    scaled: bool = False  # it derives from the loss scale
+    overflows: bool = False  # it is half precision and too large for that
+    nan: bool = False
+    origin: Origin | None = None
+
+
+@dataclasses.dataclass
+class Survey:
+    """Follows non-finite values to the results, so that a mask or a discarded branch is no finding.
+
+    Attributes:
+        tallies: By module path. Of a gradient program, only the values that the scale multiplies.
+        overflows: Where values first become too large for half precision, in order.
+        origin: Where the non-finite results began, if there are any.
+    """
+
+    widened: bool
+    scale: float | None
+    tallies: dict[str, Tally] = dataclasses.field(default_factory=lambda: collections.defaultdict(Tally))
+    overflows: list[Site] = dataclasses.field(default_factory=list)
+    origin: Origin | None = None
+    _order: int = 0
+
+    @classmethod
+    def of(cls, program: Any, *, widened: bool, scale: float | None = None) -> "Survey":
+        """Runs a loss program, which has no argument, or a gradient program, whose argument is `scale`.
+
+        Only a widened run is tallied. It runs at scale 1 and moves the limits instead.
+        """
+        survey = cls(widened, scale)
+        args = [] if scale is None else [Noted(jnp.float32(1 if widened else scale), _Note(scaled=True))]
+        results = Replay(survey._observe, widened).run(program, args, Site(Region(), "", ()))
+        survey.origin = _most_suspect([result.note for result in results])
+        return survey
+
+    def _observe(self, site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
+        self._order += 1
+        scaled = any(note.scaled for note in operands)
+        if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
+            return _Note()
+        only_copies = site is None or site.primitive in _COPIES
+        overflows = is_half(dtype) and any(note.overflows for note in operands)
+        if operands and only_copies and not any(note.origin for note in operands):
+            return _Note(scaled, overflows)
+        found = extremes(array)
+        if self.widened and site is not None and not only_copies and scaled == (self.scale is not None):
+            overflows = self._tally(site, dtype, array, found, overflows)
+        origin = None if found.finite else self._origin(site, array, found, operands, scaled)
+        return _Note(scaled, overflows, found.nan, origin)
+
+    def _tally(self, site: Site, dtype: Any, array: Any, found: Extremes, operand_overflows: bool) -> bool:
+        if not site.region.decided:  # the scaling and unscaling around the user's function
+            return False
+        if not is_half(dtype):
+            self.tallies[site.region.path].add_wide(found.largest)
+            return False
+        limits = Limits.of(dtype, self.scale or 1)
+        self.tallies[site.region.path].add_half(array, dtype, found.largest, limits)
+        # Outside a matmul, a value that only falls to -inf is most often a mask.
+        overflows = (found.largest if site.primitive in primitives.MATMULS else found.highest) >= limits.overflow
+        if overflows and not operand_overflows:
+            self.overflows.append(site)
+        return overflows
+
+    def _origin(
+        self, site: Site | None, array: Any, found: Extremes, operands: Sequence[_Note], scaled: bool
+    ) -> Origin:
+        origin = _most_suspect(operands)
+        if origin is None:
+            suspicion = Suspicion.FAULT if found.nan or found.other_inf else Suspicion.MAYBE_MASK
+            if site is None and not isinstance(array, jax.Array) and jnp.ndim(array) == 0:
+                suspicion = Suspicion.CONSTANT
+            return Origin(suspicion, self._order, site, given=site is None and suspicion < 2, scaled=scaled)
+        if found.nan and not any(note.nan for note in operands) and origin.suspicion is not Suspicion.FAULT:
+            if origin.suspicion is Suspicion.CONSTANT:  # as in a softmax over a row of nothing but -inf
+                return Origin(Suspicion.FAULT, self._order, site, given=False, scaled=scaled)
+            origin = origin._replace(suspicion=Suspicion.FAULT)
+        # A given value is placed in the first module that reads it, rather than at a reshape before that.
+        unplaced = origin.site is None or (origin.given and not origin.site.region.path)
+        if unplaced and site is not None and (origin.site is None or site.region.path):
+            return origin._replace(site=site)
+        return origin
+
+
+def _most_suspect(notes: Sequence[_Note]) -> Origin | None:
+    return min((note.origin for note in notes if note.origin), key=lambda origin: origin[:2], default=None)
