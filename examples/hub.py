@@ -1,7 +1,11 @@
-"""Find a pretrained model's files, in a local folder or on the Hugging Face hub."""
+"""Load a pretrained model's files, in a local folder or on the Hugging Face hub."""
 
+import importlib
 import re
 from pathlib import Path
+
+import jax.numpy as jnp
+from flax import nnx
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -33,11 +37,31 @@ def model_files(source: str | Path, *filenames: str) -> list[Path]:
     return [_download(str(source), name) for name in filenames]
 
 
-def _download(model: str, filename: str) -> Path:
+def load_tokenizer(source):
+    (file,) = model_files(source, "tokenizer.json")
+    return _optional("tokenizers").Tokenizer.from_file(str(file))
+
+
+def load_weights(build, file, stored):
+    """The NNX model that `build` makes, with `stored(weights, path)` in each parameter."""
+    weights, model = _optional("safetensors.numpy").load_file(file), nnx.eval_shape(build)
+    for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        try:
+            parameter.set_value(jnp.asarray(stored(weights, [*map(str, path)]), parameter.dtype))
+        except KeyError as error:
+            raise ModelFilesError(f"{file} has no tensor {error}. Name a model of this architecture.") from error
+    return model
+
+
+def _optional(name):
     try:
-        from huggingface_hub import hf_hub_download
+        return importlib.import_module(name)
     except ImportError as error:
-        raise ModelFilesError(f'Downloading {model} needs huggingface-hub: pip install ".[pretrained]".') from error
+        raise ModelFilesError(f'This example needs {name}. Run: pip install ".[pretrained]"') from error
+
+
+def _download(model: str, filename: str) -> Path:
+    hf_hub_download = _optional("huggingface_hub").hf_hub_download
     try:
         return Path(hf_hub_download(model, filename))
     except (OSError, ValueError) as error:
