@@ -3,13 +3,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench bench-compile
+.PHONY: demo test test-slow lint bench bench-compile
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+# The demo, the notebook and the two pretrained models, which it downloads.
+test-slow: $(VENV)/.has-test $(VENV)/.has-pretrained
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# Linux only. The compilers take over 1 GB, and their versions must match jaxlib's. They run without a network.
+COMPILE = .venv-compile
+bench-compile: $(COMPILE)/.has-compilers
+	for target in h100 tpu; do \
+	  unshare --map-root-user --net $(COMPILE)/bin/python -m benchmarks.compile_only $$target $(ARGS) || exit; \
+	done
+
+$(COMPILE)/.has-compilers: pyproject.toml
+	$(PYTHON) -m venv $(COMPILE)
+	$(COMPILE)/bin/python -m pip install --quiet --editable ".[bench]" jax==0.10.2 jaxlib==0.10.2
+	$(COMPILE)/bin/python -m pip install --quiet --no-deps jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2 "libtpu==0.0.42.*"
+	@touch $@
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

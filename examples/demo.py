@@ -15,7 +15,7 @@ RUNS = {
     "float32": ls.mixed_precision(enabled=False),
     "float16, no scaling": ls.mixed_precision("mixed_float16", scaler=None),
     # A short interval, so that a short run shows the scale at work.
-    "float16, lossscale": ls.mixed_precision("mixed_float16", scaler=ls.dynamic(growth_interval=20)),
+    "float16, lossscale": ls.mixed_precision("mixed_float16", scaler=ls.dynamic(growth_interval=10)),
 }
 
 

@@ -1,0 +1,53 @@
+"""One run of each state type that is part of the checkpoint format.
+
+`python -m tests.frozen.states FOLDER` saves them for a new format version. A released folder is never written again.
+"""
+
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+from flax import nnx, serialization
+
+import lossscale as ls
+
+GRADIENTS = (1.0, jnp.inf, jnp.nan, jnp.inf, 0.5)
+RECIPE = [
+    {"Momentum": {"scope": "w", "lr": {"name": "ReduceOnPlateau", "learning_rate": 0.5}, "multi_precision": True}},
+    {"AdamW": {"lr": {"name": "Cosine", "learning_rate": 0.5}, "weight_decay": 0.5, "clip_norm": 4}},
+]
+
+
+def states(gradients):
+    scaler, inner = ls.dynamic(64, hysteresis=2, hysteresis_rule="since_growth"), optax.sgd(0.5, momentum=0.5)
+    optimizers = {
+        "dynamic": ls.with_loss_scale(inner, scaler),
+        "static": ls.with_loss_scale(inner, 8),
+        "noop": ls.with_loss_scale(inner, None),
+        "link": optax.chain(ls.zero_on_overflow(scaler), inner),
+        "master_weights": ls.with_loss_scale(ls.with_master_weights(inner), scaler),
+        "config": ls.with_loss_scale(ls.config.build_optimizer(RECIPE, 4, 2)[0], scaler),
+    }
+    params = {"w": jnp.ones(2), "b": jnp.ones(1)}
+    runs = {name: (params, tx.init(params)) for name, tx in optimizers.items()}
+    linen = ls.linen.TrainState.create(apply_fn=None, params=params, tx=optimizers["dynamic"], batch_stats=params)
+    model = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = ls.nnx.Optimizer(model, optimizers["dynamic"], wrt=nnx.Param)
+    for gradient in gradients:
+        grads = optax.tree.full_like(params, gradient)
+        runs = {x: ls.apply_gradients(optimizers[x], grads, *run[::-1], metric=2.0) for x, run in runs.items()}
+        linen = linen.apply_gradients(grads=grads, batch_stats=grads)
+        optimizer.update(model, optax.tree.full_like(nnx.state(model, nnx.Param), gradient))
+        scaler = scaler.adjust(ls.all_finite(grads))
+    return {**runs, "scaler": scaler, "linen": linen, "nnx": nnx.to_pure_dict(nnx.state(optimizer))}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir()
+    (folder / "states.msgpack").write_bytes(serialization.to_bytes(states(GRADIENTS)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "orbax", states(GRADIENTS))
+    (folder / "orbax" / "commit_success.txt").write_text("")  # it would name this machine's folder

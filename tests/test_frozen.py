@@ -1,0 +1,84 @@
+"""The two promises: released programs keep working, and released checkpoints and configs keep opening."""
+
+import inspect
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import lossscale as ls
+from tests.frozen.states import GRADIENTS, states
+from tests.helpers import ROOT
+
+FROZEN = ROOT / "tests" / "frozen"
+
+
+def describe(name, value):
+    """A line for a function or class, and one for each public member that this package gives a class."""
+    is_error = isinstance(value, type) and issubclass(value, Exception)
+    if is_error or not callable(value):
+        yield f"{name}: {value.__base__.__name__}" if is_error else name
+        return
+    signature = inspect.signature(value)
+    parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+    is_ours = not isinstance(value, type) or (name.count(".") < 2 and not name.startswith("result"))
+    yield f"{name}{inspect.Signature(parameters)}" if is_ours else name
+    if isinstance(value, type):
+        members = {*vars(value), *vars(value).get("__annotations__", ())} - {"replace", "of"}
+        for member in sorted(x for x in members if not x.startswith("_")):
+            yield from describe(f"{name}.{member}", getattr(value, member, None))
+
+
+def public_api():
+    for module in (ls, ls.config, ls.linen, ls.nnx):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    report = ls.analyze(lambda w: (w @ w).sum(), jnp.full((2, 2), 300.0))
+    state = ls.zero_on_overflow().init(0.0)
+    for result in (ls.mixed_precision(), state, ls.stats(state), report, report.first_nonfinite, report.forward[""]):
+        yield from describe(f"result {type(result).__name__}", type(result))
+
+
+def test_the_public_api_is_as_recorded():
+    """Lines may be added to api.txt, and optional arguments to a line. Nothing else may change."""
+    assert list(public_api()) == (FROZEN / "api.txt").read_text().splitlines()
+
+
+@pytest.fixture(scope="module")
+def template_and_expected():
+    return states(()), states(GRADIENTS)
+
+
+@pytest.mark.parametrize("kind", ["msgpack", "orbax"])
+def test_version_1_checkpoints_open_whole(kind, template_and_expected):
+    template, expected = template_and_expected
+    if kind == "msgpack":
+        restored = serialization.from_bytes(template, (FROZEN / "v1" / "states.msgpack").read_bytes())
+    else:
+        with ocp.StandardCheckpointer() as checkpointer:
+            restored = checkpointer.restore(FROZEN / "v1" / "orbax", template)
+    assert tuple(ls.stats(restored["linen"])) == (16, True, 2, 3, 0)
+    chex.assert_trees_all_equal_dtypes(jax.tree.leaves(restored), jax.tree.leaves(expected))
+    chex.assert_trees_all_close(jax.tree.leaves(restored), jax.tree.leaves(expected), rtol=1e-5)
+
+
+def test_a_version_1_config_means_the_same():
+    config = ls.config.load_config(FROZEN / "v1" / "recipe.yaml")
+    _, schedules = ls.config.build_optimizer(config, 12, 10)
+    np.testing.assert_allclose([schedule(65) for schedule in schedules.values()], [5e-3, 0.01, 20], rtol=1e-5)
+    assert ls.config.build_mixed_precision(config).scaler.loss_scale == 1024
+
+
+def test_importing_starts_no_back_end_and_loads_no_extras():
+    code = """
+import sys, jax, lossscale
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has started
+print(jax.device_count("cpu"), {"matplotlib", "lossscale.config", "flax.nnx"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "3 set()"

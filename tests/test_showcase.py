@@ -1,0 +1,53 @@
+"""The demo, the notebook and the pretrained models at full size. `make test-slow` runs them."""
+
+import jax
+import nbclient
+import nbformat
+import pytest
+
+import lossscale as ls
+from examples import demo, finetune_gpt2, photograph, repair_t5
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_demo_needs_scaling_and_gets_it(tmp_path):
+    full, unscaled, scaled = demo.main(["--plot", str(tmp_path / "demo.png")]).values()
+    assert abs(scaled - full) < 0.5
+    assert unscaled < full - 3
+    assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+def test_the_suggested_scale_suits_the_demo():
+    patches, _ = photograph.load_patches()
+    params = photograph.Autoencoder().init(jax.random.key(0), patches[:1])
+    scale = ls.analyze(photograph.loss_fn, params, patches).suggested_scale
+    trained, history = demo.train("suggested", ls.mixed_precision(scaler=ls.dynamic(scale)), patches)
+    assert history["skipped_steps"][-1] == 0
+    for weights in (params, trained):
+        report = ls.analyze(photograph.loss_fn, weights, patches, loss_scale=scale)
+        assert max(values.flushed for values in report.backward.values()) < 0.01
+
+
+def test_the_tour_runs():
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    resources = {"metadata": {"path": str(ROOT / "examples")}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MPLBACKEND")
+        nbclient.NotebookClient(notebook, timeout=600, resources=resources).execute()
+    shown = [kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
+    assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
+
+
+@pytest.mark.pretrained
+def test_distilgpt2_follows_float32():
+    assert finetune_gpt2.main([]) < 0.01
+
+
+@pytest.mark.pretrained
+def test_flan_t5_is_repaired():
+    full, half, repaired, share_in_float16 = repair_t5.main([])
+    assert not ls.all_finite(half)
+    assert repaired == pytest.approx(full, rel=0.01)
+    assert share_in_float16 > 0.9
