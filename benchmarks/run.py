@@ -67,6 +67,9 @@ def update(guard, run, grads):
 def bench_update(trees, budget):
     for name in trees:
         race(f"AdamW update, {name}", OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), budget)
+
+
+def bench_clipped(trees, budget):
     label, name = "clipping + AdamW", trees[0]
     race(f"{label} update, {name}", OPTIMIZERS[label], random_tree(name), update, random_tree(name), budget)
 
@@ -113,6 +116,7 @@ def bench_autocast(_, budget):
 CASES = {
     "check": bench_check,
     "update": bench_update,
+    "clipped": bench_clipped,
     "step": bench_step,
     "eager": bench_eager,
     "autocast": bench_autocast,
@@ -122,13 +126,13 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--quick", action="store_true", help="only the smallest tree")
+    parser.add_argument("--trees", nargs="+", choices=models.TREES, default=list(models.TREES), metavar="NAME")
     parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
     options = parser.parse_args()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jmp"))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     for case in options.cases:
-        CASES[case](list(models.TREES)[: 1 if options.quick else None], options.seconds)
+        CASES[case](options.trees, options.seconds)
 
 
 if __name__ == "__main__":

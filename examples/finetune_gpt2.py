@@ -22,7 +22,8 @@ def loss_fn(model, tokens):
 
 def finetune(model, batches, policy):
     """The loss of each step. The three marked lines are all that differs from a plain loop."""
-    amp = ls.mixed_precision(policy, enabled=policy != "float32")  # 1
+    # From the default scale the first few steps overflow and are skipped, which would shift the curve.
+    amp = ls.mixed_precision(policy, scaler=ls.dynamic(2**9), enabled=policy != "float32")  # 1
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-5))
     optimizer = nnx.Optimizer(model, amp.wrap_optimizer(tx), wrt=nnx.Param)  # 2
 

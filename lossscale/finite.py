@@ -19,6 +19,8 @@ _LARGE = 2**17
 _LONG_ROW = 64
 # Leaves of one shape that a GPU or TPU kernel checks together. More made the TPU compiler move more bytes.
 _BATCH = 6
+# The same for a CPU, where longer chains are slower to compile and to run.
+_CPU_BATCH = 16
 
 
 def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:
@@ -55,9 +57,12 @@ def _leaves_are_finite(leaves: list[jax.Array]) -> jax.Array:
     return lax.platform_dependent(list(groups.values()), cpu=_check_by_sums, default=_check_by_flags)
 
 
+def _batches(groups: Sequence[Sequence[jax.Array]], size: int) -> list[Sequence[jax.Array]]:
+    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+
+
 def _check_by_flags(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
-    batches = [group[start : start + _BATCH] for group in groups for start in range(0, len(group), _BATCH)]
-    flags = [functools.reduce(operator.and_, map(jnp.isfinite, batch)).all() for batch in batches]
+    flags = [functools.reduce(operator.and_, map(jnp.isfinite, batch)).all() for batch in _batches(groups, _BATCH)]
     return functools.reduce(operator.and_, flags)
 
 
@@ -66,7 +71,7 @@ def _check_by_sums(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
 
     Every sum is float32, so that XLA merges those over sharded leaves into one collective.
     """
-    sums = [functools.reduce(operator.add, map(_zero_or_nan, group)).sum() for group in groups]
+    sums = [functools.reduce(operator.add, map(_zero_or_nan, batch)).sum() for batch in _batches(groups, _CPU_BATCH)]
     return jnp.isfinite(functools.reduce(operator.add, sums))
 
 
