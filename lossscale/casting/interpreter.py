@@ -209,6 +209,8 @@ class _Plan:
             with np.errstate(over="ignore"):
                 result.array = np.asarray(np.clip(value.array, -limit, limit) if limit else value.array, dtype)
             return result
+        if self.interpreter.exact_lines and value.is_narrowed and value.producer is not None:
+            source = value.producer.source  # its derivative narrows the gradient of that operation's result
         self._append(
             Step(functools.partial(_convert, dtype, limit), (dtype, limit), [value], [result], source, True, True)
         )

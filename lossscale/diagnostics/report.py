@@ -132,7 +132,7 @@ class Report:
         if self.suggested_scale <= self.loss_scale:
             return f"{problem}: no higher scale is safe, so if training suffers, deny that module and those before it."
         left = self._flushed_share(self.suggested_scale)
-        return f"{problem}: start from scale {scale}, at which {left:.1%} of all do."
+        return f"{problem}: start from scale {scale}, which leaves {left:.1%} of all gradients flushed."
 
     def _flushed_share(self, scale: float) -> float:
         flushed = math.log2(Limits.of(self._dtype, scale).flush) > EXPONENTS

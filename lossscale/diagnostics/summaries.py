@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,10 +42,22 @@ def extremes(array: Any) -> Extremes:
 
 @jax.jit
 def _extremes(array: jax.Array) -> jax.Array:
-    x = jnp.abs(array) if jnp.iscomplexobj(array) else widen(array)
+    x = _gathered(jnp.abs(array) if jnp.iscomplexobj(array) else widen(array))
     finite = jnp.where(jnp.isfinite(x), x, 0)
-    figures = finite.min(initial=0), finite.max(initial=0), jnp.isnan(x).any(), jnp.isneginf(x).any()
-    return jnp.stack([figure.astype(x.dtype) for figure in (*figures, jnp.isposinf(x).any())])
+    flags = [flag.astype(x.dtype) for flag in (jnp.isnan(x), jnp.isneginf(x), jnp.isposinf(x))]
+    return _reduce_together(lax.max, [-finite, finite, *flags]).at[0].multiply(-1)
+
+
+def _reduce_together(operation: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
+    """Reduces each array from zero in one pass, which a CPU runs about 30 times faster than a pass for each."""
+    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
+    return jnp.stack(lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operation, a, b)), range(arrays[0].ndim)))
+
+
+def _gathered(array: jax.Array) -> jax.Array:
+    """`array` replicated if its mesh is explicit, where sampling and joint reductions have no sharding rule."""
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
 class Limits(NamedTuple):
@@ -88,15 +101,13 @@ class Tally:
 @functools.partial(jax.jit, static_argnums=2)
 def _census(array: jax.Array, limits: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
     """Exact counts of non-zero, flushed, subnormal and overflowing values, and a histogram of a sample."""
-    size = jnp.abs(jnp.where(jnp.isfinite(array), array, 0))
+    size = _gathered(jnp.abs(jnp.where(jnp.isfinite(array), array, 0)))
     flush, normal, overflow = limits
     kinds = size > 0, (size > 0) & (size <= flush), (size > flush) & (size < normal), size >= overflow
-    if jax.typeof(size).sharding.mesh.explicit_axes:
-        size = jax.sharding.reshard(size, jax.typeof(size).sharding.update(spec=jax.P()))
     sample = size.ravel()
     if stride > 1:  # an irrational step, since a regular one could keep meeting the same channel
         jitter = (np.arange(size.size // stride) * (5**0.5 - 1) / 2 % 1 * stride).astype(np.int32)
         sample = jnp.take_along_axis(sample[: jitter.size * stride].reshape(-1, stride), jitter[:, None], 1)[:, 0]
     exponent_bits = lax.bitcast_convert_type(sample, jnp.int32) >> 23
     histogram = jnp.zeros(len(EXPONENTS), jnp.int32).at[exponent_bits].add((sample > 0).astype(jnp.int32))
-    return jnp.stack([kind.sum(dtype=jnp.int32) for kind in kinds]), histogram
+    return _reduce_together(lax.add, [kind.astype(jnp.int32) for kind in kinds]), histogram

@@ -20,7 +20,8 @@ def _cells(values: Any) -> list[str]:
     if values is None:
         return [""] * len(_COLUMNS)
     shares = (values.flushed, values.subnormal, values.overflowed)
-    return [f"{values.largest:.3g}", *("-" if values.dtype == "float32" else _share(share) for share in shares)]
+    largest = f"{values.largest:.0f}" if 100 <= values.largest < 1e7 else f"{values.largest:.3g}"
+    return [largest, *("-" if values.dtype == "float32" else _share(share) for share in shares)]
 
 
 def _name(path: str) -> str:
@@ -63,7 +64,7 @@ def as_html(advice: str, facts: Mapping[str, str], forward: Ranges, backward: Ra
     columns = "".join(cell(name, divider * (index == 0), "th") for index, name in enumerate(_COLUMNS))
     passes = "".join(cell(name, f"{divider}text-align:center", "th", 4) for name in ("forward", "backward"))
     rows = "".join(
-        f"<tr>{cell(_name(path), left + 'font-family:monospace')}"
+        f"<tr>{cell(_name(path), left + 'font-family:monospace;white-space:nowrap')}"
         f"{figures(forward.get(path))}{figures(backward.get(path))}</tr>"
         for path in {**forward, **backward}
     )
