@@ -120,8 +120,8 @@ class FlaxDynamicScale(NoGuard):
         return *jax.tree.map(lambda new, old: jnp.where(finite, new, old), stepped, run[:2]), scaler
 
 
-def guards(inner):
-    kinds = (NoGuard, LossScaleInPlace, LossScaleUpdate, Jmp, FlaxDynamicScale, ApplyIfFinite)
+def guards(inner, peers=True):
+    kinds = (NoGuard, LossScaleInPlace, LossScaleUpdate, *((Jmp, FlaxDynamicScale, ApplyIfFinite) if peers else ()))
     return [kind(inner) for kind in kinds]
 
 

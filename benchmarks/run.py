@@ -15,6 +15,9 @@ from benchmarks import models
 from benchmarks.guards import CHECKS, OPTIMIZERS, guards
 from benchmarks.measure import compile_timed, median_seconds, megabytes, print_table
 
+# The peers take ten seconds to compile for 150 leaves, and compile time grows faster than the leaves.
+_MOST_LEAVES_FOR_PEERS = 500
+
 
 def random_tree(name):
     rng = np.random.default_rng(0)
@@ -31,9 +34,9 @@ def report(title, seconds, programs=None):
     print_table(title, ["", "Time", "Ratio", "Temporary memory", "Compile"][: len(rows[0])], rows)
 
 
-def race(title, inner, params, step, data, budget, *, compiled=True):
+def race(title, inner, params, step, data, budget, *, compiled=True, peers=True):
     """Times `step(guard, run, data)` for every guard. They take turns training the same parameters."""
-    contenders = {guard.name: guard for guard in guards(inner)}
+    contenders = {guard.name: guard for guard in guards(inner, peers)}
     states = {name: guard.init(params) for name, guard in contenders.items()}
     shared = [params, inner.init(params)]
     steps = {name: functools.partial(step, guard) for name, guard in contenders.items()}
@@ -66,7 +69,8 @@ def update(guard, run, grads):
 
 def bench_update(trees, budget):
     for name in trees:
-        race(f"AdamW update, {name}", OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), budget)
+        title, peers = f"AdamW update, {name}", len(models.tree_shapes(name)) <= _MOST_LEAVES_FOR_PEERS
+        race(title, OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), budget, peers=peers)
 
 
 def bench_clipped(trees, budget):

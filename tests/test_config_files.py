@@ -52,7 +52,8 @@ REFUSED = {
     "alias of itself": ("a.yaml", "a: &a [*a]", "no finished anchor"),
     "two documents": ("a.yaml", "a: 1\n---\nb: 2", "2 documents"),
     "empty": ("a.yaml", "", "holds no keys"),
-    "tab": ("a.yaml", "a:\n\tb: 1", "line 2"),
+    "tab": ("a.yaml", "a:\n\tb: 1", "line 2.*\n.*not tabs"),
+    "pasted": ("a.yaml", "```yaml\na: 1\n```", "Remove the ```"),
 }
 
 

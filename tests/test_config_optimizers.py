@@ -152,6 +152,7 @@ TREE = {"backbone": {"conv": 1, "gate": 1}, "head": {"fc": 1}, "header": 1}
     ("scopes", "expected"),
     [
         (("all", "head"), [1, 1, 2, 1]),
+        (("all", "HEAD"), [1, 1, 2, 1]),
         (("head.fc", "backbone/gate", "ALL"), [3, 2, 1, 3]),
         (("backbone.*gate", ".*(conv|fc)", "er$"), [2, 1, 2, 3]),
         (("Model", "header"), [1, 1, 1, 2]),

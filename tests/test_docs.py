@@ -30,7 +30,7 @@ def test_three_changed_lines_train_as_float32_does(diff):
     lines = diff.splitlines()
     before, after = (run("\n".join(line[1:] for line in lines if not line.startswith(sign))) for sign in "+-")
     assert sum(line.startswith("+") for line in lines) == 3
-    assert float(after["loss"]) == pytest.approx(float(before["loss"]), abs=0.1)
+    assert max(before["loss"], after["loss"]) < 1e-3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

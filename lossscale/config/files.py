@@ -52,12 +52,19 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         data = _parse_json(text) if name.lower().endswith(".json") else _parse_yaml(text)
     except (ValueError, yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
         # PyYAML's constructors raise the last three for a value that does not fit its tag.
-        raise ConfigError(f"{name} cannot be read: {error}") from error
+        raise ConfigError(f"{name} cannot be read: {error}{_hint(raw)}") from error
     if isinstance(data, list):
         return {"Optimizer": data}
     if not isinstance(data, dict):
         raise ConfigError(f"{name} holds no keys and values. Write a section such as 'Optimizer: {{name: SGD, ...}}'.")
     return data
+
+
+def _hint(raw: bytes) -> str:
+    """The remedy for faults that the parser reports only as a bad character."""
+    if re.search(rb"(?m)^```", raw):
+        return "\nRemove the ``` lines around it."
+    return "\nIf it is YAML, indent with spaces, not tabs." if re.search(rb"(?m)^ *\t", raw) else ""
 
 
 class _Pairs(list[tuple[str, Any]]):

@@ -191,6 +191,11 @@ def _matching(target: Any, names: Sequence[str], classes: Mapping[str, list[str]
         return [x for x in names if "" in wanted or any(spellings(above) & wanted for above in paths.ancestry(x))]
 
     found = under([target.strip("/")]) or under(classes.get(target, ()))
+    if not found:  # in another letter case
+        folded = target.strip("/").casefold()
+        known = {form for name in names for above in paths.ancestry(name) for form in spellings(above)}
+        found = under(x for x in known if x.casefold() == folded)
+        found = found or under(path for x, members in classes.items() if x.casefold() == folded for path in members)
     if found or re.fullmatch(r"[\w/ -]*", target):
         return found
     try:
