@@ -15,9 +15,6 @@ from benchmarks import models
 from benchmarks.guards import CHECKS, OPTIMIZERS, guards
 from benchmarks.measure import compile_timed, median_seconds, megabytes, print_table
 
-# The peers take ten seconds to compile for 150 leaves, and compile time grows faster than the leaves.
-_MOST_LEAVES_FOR_PEERS = 500
-
 
 def random_tree(name):
     rng = np.random.default_rng(0)
@@ -55,45 +52,46 @@ def race(title, inner, params, step, data, budget, *, compiled=True, peers=True)
     report(title, seconds, programs)
 
 
-def bench_check(trees, budget):
-    for name in trees:
+def bench_check(options):
+    for name in options.trees:
         tree = random_tree(name)
         programs = {label: compile_timed(check, tree) for label, check in CHECKS.items()}
         calls = {label: functools.partial(program, tree) for label, (program, _) in programs.items()}
-        report(f"Finite check, {name}", median_seconds(calls, budget / 4), programs)
+        report(f"Finite check, {name}", median_seconds(calls, options.seconds / 4), programs)
 
 
 def update(guard, run, grads):
     return guard.update(run, grads)
 
 
-def bench_update(trees, budget):
-    for name in trees:
-        title, peers = f"AdamW update, {name}", len(models.tree_shapes(name)) <= _MOST_LEAVES_FOR_PEERS
-        race(title, OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), budget, peers=peers)
+def bench_update(options):
+    for name in options.trees:
+        title, peers = f"AdamW update, {name}", len(models.tree_shapes(name)) < 500 or options.all_peers
+        race(title, OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), options.seconds, peers=peers)
 
 
-def bench_clipped(trees, budget):
-    label, name = "clipping + AdamW", trees[0]
-    race(f"{label} update, {name}", OPTIMIZERS[label], random_tree(name), update, random_tree(name), budget)
+def bench_clipped(options):
+    label, name = "clipping + AdamW", options.trees[0]
+    race(f"{label} update, {name}", OPTIMIZERS[label], random_tree(name), update, random_tree(name), options.seconds)
 
 
-def bench_eager(trees, budget):
-    params, grads = random_tree(trees[0]), random_tree(trees[0])
-    race(f"Eager AdamW update, {trees[0]}", OPTIMIZERS["AdamW"], params, update, grads, budget, compiled=False)
+def bench_eager(options):
+    name = options.trees[0]
+    params, grads = random_tree(name), random_tree(name)
+    race(f"Eager AdamW update, {name}", OPTIMIZERS["AdamW"], params, update, grads, options.seconds, compiled=False)
 
 
-def bench_step(_, budget):
+def bench_step(options):
     for title, model, batch in models.training_cases():
 
         def train(guard, run, batch, model=model):
             return guard.train(run, lambda weights: model.apply(weights, batch))
 
         params = model.init(jax.random.key(0), batch)
-        race(f"Whole float16 step, {title}", OPTIMIZERS["AdamW"], params, train, batch, 4 * budget)
+        race(f"Whole float16 step, {title}", OPTIMIZERS["AdamW"], params, train, batch, 4 * options.seconds)
 
 
-def bench_autocast(_, budget):
+def bench_autocast(options):
     tokens = jnp.zeros((32, 256), jnp.int32)
     rows = []
     for layers in (6, 12, 24):
@@ -105,7 +103,7 @@ def bench_autocast(_, budget):
 
         wraps = {"plain": lambda fn: fn, "autocast": ls.autocast}
         calls = {name: functools.partial(trace_gradient, wrap) for name, wrap in wraps.items()}
-        plain, cast = median_seconds(calls, budget / 4, burst=1).values()
+        plain, cast = median_seconds(calls, options.seconds / 4, burst=1).values()
         rows.append([layers, f"{plain:.2f} s", f"{cast:.2f} s", f"{cast / plain:.2f}"])
     print_table("Tracing a transformer's gradient", ["Layers", "Plain", "Autocast O1", "Ratio"], rows)
 
@@ -132,11 +130,12 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--trees", nargs="+", choices=models.TREES, default=list(models.TREES), metavar="NAME")
     parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
+    parser.add_argument("--all-peers", action="store_true", help="also at 1,500 leaves, where they compile slowly")
     options = parser.parse_args()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jmp"))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     for case in options.cases:
-        CASES[case](options.trees, options.seconds)
+        CASES[case](options)
 
 
 if __name__ == "__main__":
