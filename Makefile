@@ -13,7 +13,7 @@ test: $(VENV)/.has-test
 
 # The demo, the notebook and the two pretrained models, which it downloads.
 test-slow: $(VENV)/.has-test $(VENV)/.has-pretrained
-	$(BIN)/python -m pytest -q -m slow $(ARGS)
+	$(BIN)/python -m pytest -q -rs -m slow $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -71,7 +71,7 @@ def readable(value: Any) -> str:
         value = value.item()
     if isinstance(value, float):
         mantissa, exponent = math.frexp(value)
-        return f"2**{exponent - 1}" if mantissa == 0.5 and abs(exponent - 1) > 16 else f"{value:.7g}"
+        return f"2**{exponent - 1}" if mantissa == 0.5 and not -4 <= exponent - 1 <= 16 else f"{value:.7g}"
     return repr(value)
 
 

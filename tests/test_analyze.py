@@ -81,6 +81,20 @@ def test_a_planted_fault_is_named(fault, phase, path, cause, advice, remat):
     assert advice in report.advice
 
 
+def test_a_custom_rule_that_overflows_is_blamed_on_the_gradient_it_feeds():
+    boost = jax.custom_vjp(lambda x: x)
+    boost.defvjp(lambda x: (x, None), lambda _, gradient: (gradient * 1e9,))
+
+    def loss_fn(w):
+        with jax.named_scope("layer"):
+            hidden = X @ w
+        return boost(hidden).mean()
+
+    report = ls.analyze(loss_fn, X[:4])
+    assert report.first_nonfinite[:2] == ("backward", "layer")
+    assert "start from scale 2**-1" in report.advice
+
+
 def test_a_sound_model_has_no_finding():
     report = ls.analyze(*deep({}), X)
     assert (report.first_nonfinite, report.suggested_deny) == (None, [])

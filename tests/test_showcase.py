@@ -7,6 +7,7 @@ import pytest
 
 import lossscale as ls
 from examples import demo, finetune_gpt2, photograph, repair_t5
+from examples.hub import ModelFilesError, model_files
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,13 +41,22 @@ def test_the_tour_runs():
     assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
 
 
+def download(model):
+    try:
+        model_files(model, "config.json", "model.safetensors", "tokenizer.json")
+    except ModelFilesError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.pretrained
 def test_distilgpt2_follows_float32():
+    download("distilbert/distilgpt2")
     assert finetune_gpt2.main([]) < 0.01
 
 
 @pytest.mark.pretrained
 def test_flan_t5_is_repaired():
+    download("google/flan-t5-small")
     full, half, repaired, share_in_float16 = repair_t5.main([])
     assert not ls.all_finite(half)
     assert repaired == pytest.approx(full, rel=0.01)
