@@ -38,6 +38,14 @@ def margin_loss(params, images, labels):
     return jnp.mean(jnp.log(totals) - targets)
 
 
+@jax.custom_jvp
+def zeros_with_slope(x, slope):
+    return jnp.zeros_like(x * slope)
+
+
+zeros_with_slope.defjvps(lambda tangent, _, x, slope: tangent * slope, None)
+
+
 def make_step(amp, tx, mesh):
     loss_fn = jax.shard_map(margin_loss, mesh=mesh, in_specs=(SPECS, P("devices"), P("devices")), out_specs=P())
 
@@ -46,8 +54,8 @@ def make_step(amp, tx, mesh):
         """Changes no value, but makes a part's gradient infinite on each device that `faults` marks."""
 
         def spoil(leaf, fault):
-            huge = jnp.where(fault, 1e38, 0.0) * (leaf - lax.stop_gradient(leaf)) * 1e38
-            return leaf + (huge if leaf is params["classifier"] else lax.psum(huge, "devices"))
+            zeros = zeros_with_slope(leaf, jnp.where(fault, jnp.inf, 0.0))
+            return leaf + (zeros if leaf is params["classifier"] else lax.psum(zeros, "devices"))
 
         return {x: jax.tree.map(functools.partial(spoil, fault=faults[0, i]), params[x]) for i, x in enumerate(PARTS)}
 
