@@ -72,7 +72,9 @@ def _check_by_sums(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
     Every sum is float32, so that XLA merges those over sharded leaves into one collective.
     """
     sums = [functools.reduce(operator.add, map(_zero_or_nan, batch)).sum() for batch in _batches(groups, _CPU_BATCH)]
-    return jnp.isfinite(functools.reduce(operator.add, sums))
+    # The root keeps zero and NaN, and XLA deems it too costly to repeat. Without it, XLA copies all these
+    # additions into every select that uses the flag, and compile time grows with the square of the leaves.
+    return jnp.isfinite(jnp.sqrt(functools.reduce(operator.add, sums)))
 
 
 def _zero_or_nan(leaf: jax.Array) -> jax.Array:

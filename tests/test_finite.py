@@ -48,6 +48,15 @@ def test_sees_overflow_in_the_operation_that_it_is_fused_with(device_count):
     assert not jax.jit(lambda: ls.all_finite(jnp.full(100, jnp.inf)))()
 
 
+def test_the_check_is_not_copied_into_each_use_of_its_flag():
+    def program_length(leaves):
+        tree = [np.ones(2 + index, np.float32) for index in range(leaves)]
+        guard = jax.jit(lambda new, old: ls.select_tree(ls.all_finite(new), new, old))
+        return guard.lower(tree, tree).compile().as_text().count("\n")
+
+    assert program_length(30) < 3.3 * program_length(10)
+
+
 @pytest.mark.parametrize("tree", [{}, None, [np.arange(3), True, "text"], np.zeros((0, 3), np.float32)])
 def test_nothing_to_check_is_finite(tree):
     finite = ls.all_finite(tree)
