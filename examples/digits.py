@@ -1,6 +1,7 @@
 """scikit-learn's 8x8 handwritten digits, and the options that the examples on them share."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -40,3 +41,10 @@ def parser(description, steps=300):
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"])
     return parser
+
+
+def cnn_parser(description):
+    options = parser(description)
+    options.add_argument("--checkpoints", type=Path, help="a folder to resume from and save to")
+    options.add_argument("--spoil", type=int, help="multiply this step's batch by 6e4")
+    return options

@@ -1,11 +1,9 @@
 """GPT-2 in NNX, written with no thought of precision, and loading its published weights."""
 
-import json
-
 import jax.numpy as jnp
 from flax import nnx
 
-from examples.hub import load_weights, model_files
+from examples.hub import load_model
 
 
 class Block(nnx.Module):
@@ -40,10 +38,8 @@ class GPT2(nnx.Module):
 
 
 def load(source):
-    config_file, weights_file = model_files(source, "config.json", "model.safetensors")
-
     def stored(weights, path):
         name = ".".join([*path[:-1], "bias" if path[-1] == "bias" else "weight"])
         return weights[name if name in weights else f"transformer.{name}"]
 
-    return load_weights(lambda: GPT2(json.loads(config_file.read_text()), nnx.Rngs(0)), weights_file, stored)
+    return load_model(source, GPT2, stored)

@@ -1,6 +1,7 @@
 """Load a pretrained model's files, in a local folder or on the Hugging Face hub."""
 
 import importlib
+import json
 import re
 from pathlib import Path
 
@@ -42,9 +43,11 @@ def load_tokenizer(source):
     return _optional("tokenizers").Tokenizer.from_file(str(file))
 
 
-def load_weights(build, file, stored):
-    """The NNX model that `build` makes, with `stored(weights, path)` in each parameter."""
-    weights, model = _optional("safetensors.numpy").load_file(file), nnx.eval_shape(build)
+def load_model(source, model_class, stored):
+    """The NNX model `model_class(config, rngs)`, with `stored(weights, path)` in each parameter."""
+    config_file, file = model_files(source, "config.json", "model.safetensors")
+    weights = _optional("safetensors.numpy").load_file(file)
+    model = nnx.eval_shape(lambda: model_class(json.loads(config_file.read_text()), nnx.Rngs(0)))
     for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         try:
             parameter.set_value(jnp.asarray(stored(weights, [*map(str, path)]), parameter.dtype))

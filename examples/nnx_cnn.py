@@ -1,7 +1,5 @@
 """An NNX CNN with BatchNorm in float16. Run it twice with one --checkpoints folder and more --steps to resume."""
 
-from pathlib import Path
-
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
@@ -33,10 +31,7 @@ def train_step(amp, model, optimizer, images, labels):
 
 
 def main(argv=None):
-    parser = digits.parser(__doc__)
-    parser.add_argument("--checkpoints", type=Path, help="a folder to resume from and save to")
-    parser.add_argument("--spoil", type=int, help="multiply this step's batch by 6e4")
-    options = parser.parse_args(argv)
+    options = digits.cnn_parser(__doc__).parse_args(argv)
     train, (test_images, test_labels) = digits.load()
 
     amp = ls.mixed_precision(options.policy)

@@ -1,12 +1,10 @@
 """T5 version 1.1 in NNX, written with no thought of precision, and loading its published weights."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from examples.hub import load_weights, model_files
+from examples.hub import load_model
 
 
 def linear(inputs, outputs, rngs):
@@ -104,5 +102,4 @@ def _stored(weights, path):
 
 
 def load(source):
-    config_file, weights_file = model_files(source, "config.json", "model.safetensors")
-    return load_weights(lambda: T5(json.loads(config_file.read_text()), nnx.Rngs(0)), weights_file, _stored)
+    return load_model(source, T5, _stored)
