@@ -1,7 +1,7 @@
 """An `Optimizer` section as one transformation, with each parameter given to the optimizer of its scope."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -186,16 +186,17 @@ def _matching(target: Any, names: Sequence[str], classes: Mapping[str, list[str]
         forms = (name, name.removeprefix("params/"))  # a module's path omits linen's collection
         return {*forms, *(form.replace("/", ".") for form in forms)}
 
-    def under(roots: Iterable[str]) -> list[str]:
-        wanted = set(roots)
-        return [x for x in names if "" in wanted or any(spellings(above) & wanted for above in paths.ancestry(x))]
+    def under(roots: Iterable[str], fold: Callable[[str], str] = str) -> list[str]:
+        wanted = set(map(fold, roots))
+        return [
+            name
+            for name in names
+            if "" in wanted or any(fold(form) in wanted for above in paths.ancestry(name) for form in spellings(above))
+        ]
 
-    found = under([target.strip("/")]) or under(classes.get(target, ()))
-    if not found:  # in another letter case
-        folded = target.strip("/").casefold()
-        known = {form for name in names for above in paths.ancestry(name) for form in spellings(above)}
-        found = under(x for x in known if x.casefold() == folded)
-        found = found or under(path for x, members in classes.items() if x.casefold() == folded for path in members)
+    root = target.strip("/")
+    in_any_case = [path for name, members in classes.items() if name.casefold() == root.casefold() for path in members]
+    found = under([root]) or under(classes.get(target, ())) or under([root], str.casefold) or under(in_any_case)
     if found or re.fullmatch(r"[\w/ -]*", target):
         return found
     try:
