@@ -47,7 +47,8 @@ def states(gradients):
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     folder.mkdir()
-    (folder / "states.msgpack").write_bytes(serialization.to_bytes(states(GRADIENTS)))
+    samples = states(GRADIENTS)
+    (folder / "states.msgpack").write_bytes(serialization.to_bytes(samples))
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "orbax", states(GRADIENTS))
+        checkpointer.save(folder / "orbax", samples)
     (folder / "orbax" / "commit_success.txt").write_text("")  # it would name this machine's folder
