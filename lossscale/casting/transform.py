@@ -17,9 +17,9 @@ from lossscale._nnx_graph import Carrier, is_node
 from lossscale._trees import PyTree, is_inexact, is_narrow, path_name, take_leaves, trace
 from lossscale.casting import lines, paths, regions
 from lossscale.casting.interpreter import Findings, Interpreter
-from lossscale.casting.module_scopes import ModuleTracker, remove_stamps
 from lossscale.casting.policy import Policy, get_policy, is_statistic_path
 from lossscale.casting.regions import Region, Selector
+from lossscale.frameworks.tracker import ModuleTracker, remove_stamps
 
 LEVELS = ("O0", "O1", "O2", "O3")
 

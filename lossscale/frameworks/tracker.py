@@ -1,13 +1,7 @@
 """Opening a `ModuleScope` around each module call while a function is traced."""
 
 import contextlib
-import contextvars
-import dataclasses
-import functools
-import inspect
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +10,13 @@ from lossscale import _nnx_graph
 from lossscale._trees import path_name
 from lossscale.casting import paths
 from lossscale.casting.regions import ModuleScope
+from lossscale.frameworks import hooks
+from lossscale.frameworks.equinox import Equinox
+from lossscale.frameworks.linen import Linen
+from lossscale.frameworks.nnx import Nnx
+
+_LINEN = Linen()
+_NAMED_BY_POSITION = (Nnx(), Equinox())
 
 # A static attribute, so that an NNX module's path survives nnx.scan, nnx.remat and nnx.jit.
 _PATH_ATTRIBUTE = "_lossscale_path"
@@ -26,7 +27,7 @@ _scopes_are_on = jax.make_user_context(default_value=False)
 
 def module_base_classes() -> tuple[type, ...]:
     """The module classes of NNX and Equinox, as far as those have been imported."""
-    return tuple(sys.modules[name].Module for name in ("flax.nnx", "equinox") if name in sys.modules)
+    return tuple(adapter.package.Module for adapter in _NAMED_BY_POSITION if adapter.is_imported)
 
 
 class ModuleTracker:
@@ -54,20 +55,17 @@ class ModuleTracker:
         """Within this, and in this thread alone, module calls open scopes."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(_scopes_are_on(True))
-            stack.enter_context(_hooks.installed())
-            stack.callback(_tracker.reset, _tracker.set(self))
-            if "flax.linen" in sys.modules:
-                stack.enter_context(sys.modules["flax.linen"].intercept_methods(self._call_linen))
+            for adapter in (_LINEN, *_NAMED_BY_POSITION):
+                if adapter.is_imported:
+                    stack.enter_context(hooks.hooked(adapter.methods_to_hook(), self.scope_of))
+                    stack.enter_context(adapter.intercept(self.scope_of))
             yield
 
-    def _call_linen(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        if module.scope is None:
-            return method(*args, **kwargs)
-        with self._scope(module, "/".join(module.path)):
-            return method(*args, **kwargs)
-
     def scope_of(self, module: Any) -> contextlib.AbstractContextManager[None]:
+        if _LINEN.is_imported and _LINEN.owns(module):
+            return self._scope(module, "/".join(module.path))
+        if not isinstance(module, module_base_classes()):  # it only shares a mixin with a module
+            return contextlib.nullcontext()
         path = vars(module).get(_PATH_ATTRIBUTE) if hasattr(module, "__dict__") else None
         if path is None:
             if id(module) not in self._known:
@@ -112,71 +110,3 @@ def _modules_under(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is not tree and isinstance(x, bases)):
         if node is not tree and isinstance(node, bases):
             yield from _modules_under(node, paths.join(prefix, path_name(path)))
-
-
-_tracker: contextvars.ContextVar[ModuleTracker | None] = contextvars.ContextVar("tracker", default=None)
-
-
-@dataclasses.dataclass
-class _MethodHooks:
-    """Wraps the methods of NNX and Equinox modules while any thread is tracking.
-
-    Neither library has an interceptor, and a loss function may build its modules itself, so only their
-    classes can be reached. A hook does nothing in a thread that is not tracking.
-    """
-
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    users: int = 0
-    originals: dict[tuple[type, str], Any] = dataclasses.field(default_factory=dict)
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with self.lock:
-            self.users += 1
-        try:
-            with self.lock:
-                for owner, name, method in _module_methods():
-                    if (owner, name) not in self.originals:
-                        type.__setattr__(owner, name, _hook(method))
-                        self.originals[owner, name] = method
-            yield
-        finally:
-            with self.lock:
-                self.users -= 1
-                while self.originals and not self.users:
-                    (owner, name), method = self.originals.popitem()
-                    type.__setattr__(owner, name, method)
-
-
-_hooks = _MethodHooks()
-
-
-def _module_methods() -> Iterator[tuple[type, str, Any]]:
-    bases = module_base_classes()
-    owners: set[type] = set()
-    unvisited = list(bases)
-    while unvisited:
-        module_class = unvisited.pop()
-        unvisited.extend(type.__subclasses__(module_class))
-        owners.update(module_class.__mro__)  # mixins too
-    for owner in owners.difference(*(base.__mro__ for base in bases)):
-        package, _, subpackage = owner.__module__.partition(".")
-        if package in ("builtins", "collections") or (package == "equinox" and not subpackage.startswith("nn")):
-            continue
-        for name, method in list(vars(owner).items()):
-            is_call = name == "__call__" and hasattr(method, "__get__")
-            if is_call or (inspect.isfunction(method) and not name.startswith("_")):
-                yield owner, name, method
-
-
-def _hook(method: Any) -> Callable[..., Any]:
-    @functools.wraps(method, updated=("__dict__",) if inspect.isfunction(method) else ())
-    def hooked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tracker = _tracker.get()
-        bound = method.__get__(module, type(module))
-        if tracker is None or not isinstance(module, module_base_classes()):
-            return bound(*args, **kwargs)
-        with tracker.scope_of(module):
-            return bound(*args, **kwargs)
-
-    return hooked
