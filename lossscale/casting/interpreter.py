@@ -15,9 +15,10 @@ from jax.extend import core, source_info_util
 from lossscale import _jaxprs
 from lossscale._trees import PyTree, is_numeric, trace
 from lossscale.casting import lines, nested, primitives
+from lossscale.casting.decide import Decision, Lowering, decide
+from lossscale.casting.levels import Level, Rules
 from lossscale.casting.recompute import run_with_recomputation
 from lossscale.casting.regions import Region
-from lossscale.casting.rules import Choice, Rules, choose, rules_for
 from lossscale.casting.steps import Step, Value, run_in_order
 
 
@@ -40,7 +41,7 @@ class Interpreter:
     """
 
     dtype: np.dtype
-    level: str
+    level: Level
     region: Region
     recompute: bool
     tracking: Callable[[], Any]
@@ -109,91 +110,55 @@ class _Plan:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_equation(self, equation: Any, inputs: list[Value], region: Region, source: Any) -> list[Value]:
-        name = equation.primitive.name
-        rules = rules_for(self.interpreter.level, region)
-        self.findings.narrowed |= region.decided
-        self.findings.opaque_calls |= primitives.is_opaque_call(equation) and rules is not Rules.NOTHING
-        if name in primitives.MATMULS:
-            return self._add_matmul(equation, inputs, rules, source)
-        if name in nested.REBUILDERS:
-            return self._add_nested(equation, inputs, rules, region, source)
-        choice = choose(rules, region, equation, inputs)
-        retyped = {"new_dtype": self.dtype} if choice.narrow and name == "convert_element_type" else {}
-        operation = functools.partial(_bind, equation, retyped)
-        return self._add(operation, equation, inputs, choice, source, cheap=name in primitives.CHEAP)
-
-    def _add_matmul(self, equation: Any, inputs: list[Value], rules: Rules, source: Any) -> list[Value]:
-        operand_types = {value.traced_dtype for value in inputs[:2]}
-        wanted = rules is not Rules.NOTHING and operand_types <= {np.dtype(np.float32), self.dtype}
-        self.findings.precise_matmuls |= wanted and primitives.asks_for_precision(equation)
-        narrowable = wanted and primitives.is_narrowable_matmul(equation)
-        self.findings.narrowed |= narrowable
-        if not narrowable or operand_types == {self.dtype}:
-            operation = functools.partial(_bind, equation, {})
-            return self._add(operation, equation, inputs, Choice(narrow=False, fragile=True), source)
-        wide_result = (
-            self.dtype == np.float16
-            and rules is not Rules.EVERYTHING
-            and primitives.is_batched_dot(equation)
-            and equation.outvars[0].aval.dtype == np.float32
+        name, level = equation.primitive.name, self.interpreter.level
+        decision = decide(level, self.dtype, region, equation, inputs)
+        self.findings.narrowed |= region.decided or decision.lowering is Lowering.ALREADY_NARROW
+        self.findings.opaque_calls |= (
+            primitives.is_opaque_call(equation) and level.rules_in(region) is not Rules.NOTHING
         )
-        if not wide_result:
-            operation = functools.partial(_bind, equation, {"preferred_element_type": self.dtype})
-            return self._add(operation, equation, inputs, Choice(narrow=True, fragile=False), source)
-        # Attention logits overflow float16. Computing them again costs less than keeping them in float32.
-        choice, cheap = Choice(narrow=True, fragile=True), primitives.expands(equation)
-        (result,) = self._add(_dot_with_wide_result(equation), equation, inputs, choice, source, cheap=cheap)
-        result.dtype = result.traced_dtype
-        return [result]
-
-    def _add_nested(self, equation: Any, inputs: list[Value], rules: Rules, region: Region, source: Any) -> list[Value]:
-        name = equation.primitive.name
-        inside = list(_jaxprs.nested_equations(equation))
-        names = {inner.primitive.name for inner in inside} - primitives.PLAIN_CALLS - primitives.CUSTOM_CALLS
-        is_call = name in primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS
-        cheap = is_call and names <= primitives.CHEAP
-        has_work = any(primitives.is_narrowable_matmul(inner) or primitives.is_opaque_call(inner) for inner in inside)
-        self.findings.precise_matmuls |= not has_work and bool(names & primitives.MATMULS)
-        if name == "custom_jvp_call" and rules.beyond_matmuls:
-            safe = names <= primitives.PLAIN | primitives.MOVES | primitives.OTHER_CHEAP
-            has_work |= (cheap if rules is Rules.EVERYTHING else safe) and not any(x.fragile for x in inputs)
-        elif name != "custom_vjp_call" and (rules.beyond_matmuls or region.allow):
-            # A call with other primitives in it is library code, such as a solver, and is left whole.
-            has_work |= cheap or not is_call
-
-        if region.denied or region.decided or not has_work:
-            choice = Choice(narrow=False, fragile=rules is not Rules.MATMULS)
-            return self._add(functools.partial(_bind, equation, {}), equation, inputs, choice, source, cheap)
-        if (self.interpreter.level != "O1" or region.allow) and nested.is_plain_jit(equation):
-            # Inlined, so that half-precision values and fragility pass through.
+        self.findings.precise_matmuls |= decision.precise
+        if decision.lowering is Lowering.INLINED:  # so that half-precision values and fragility pass through
             return self.add_program(equation.params["jaxpr"], inputs, region, source)
-        recompute = self.interpreter.recompute and name not in ("remat2", *primitives.CUSTOM_CALLS)
-        inner = dataclasses.replace(self.interpreter, region=region, recompute=recompute)
-        operation = functools.partial(nested.REBUILDERS[name], inner, equation)
-        choice = Choice(narrow=False, fragile=rules is Rules.SAFE_OPERATIONS and not cheap)
-        return self._add(operation, equation, inputs, choice, source, cheap)
+        operation = self._operation(equation, decision, region)
+        outputs = self._add(operation, equation, inputs, decision, source, decision.cheap or name in primitives.CHEAP)
+        if decision.lowering is Lowering.WIDE_MATMUL:
+            outputs[0].dtype = outputs[0].traced_dtype
+        return outputs
+
+    def _operation(self, equation: Any, decision: Decision, region: Region) -> Callable[..., list[Any]]:
+        name = equation.primitive.name
+        if decision.lowering is Lowering.WIDE_MATMUL:
+            return _dot_with_wide_result(equation)
+        if decision.lowering is Lowering.MATMUL:
+            return functools.partial(_bind, equation, {"preferred_element_type": self.dtype})
+        if decision.lowering is Lowering.REBUILT:
+            recompute = self.interpreter.recompute and name not in ("remat2", *primitives.CUSTOM_CALLS)
+            inner = dataclasses.replace(self.interpreter, region=region, recompute=recompute)
+            return functools.partial(nested.REBUILDERS[name], inner, equation)
+        retyped = {"new_dtype": self.dtype} if decision.narrow and name == "convert_element_type" else {}
+        return functools.partial(_bind, equation, retyped)
 
     def _add(
         self,
         operation: Callable[..., list[Any]],
         equation: Any,
         inputs: Sequence[Value],
-        choice: Choice,
+        decision: Decision,
         source: Any,
         cheap: bool = False,
     ) -> list[Value]:
         def dtype_for(traced_dtype: Any) -> Any:
-            return self.dtype if choice.narrow and traced_dtype == np.float32 else traced_dtype
+            return self.dtype if decision.narrow and traced_dtype == np.float32 else traced_dtype
 
-        self.findings.narrowed |= choice.narrow
-        saturate = self.interpreter.level == "O3" and equation.primitive.name not in primitives.MATMULS
+        self.findings.narrowed |= decision.narrow
+        saturate = self.interpreter.level.saturates and equation.primitive.name not in primitives.MATMULS
         operands = [self.cast(value, dtype_for(value.traced_dtype), source, saturate) for value in inputs]
         traced_dtypes = [getattr(var.aval, "dtype", None) for var in equation.outvars]
-        outputs = [Value(dtype, dtype_for(dtype), choice.fragile) for dtype in traced_dtypes]
+        outputs = [Value(dtype, dtype_for(dtype), decision.fragile) for dtype in traced_dtypes]
         linear = equation.primitive.name in primitives.LINEAR
         # A custom call's parameters are closures, which never compare equal and may not hash.
         params = (id(equation),) if equation.primitive.name in primitives.CUSTOM_CALLS else equation.params.items()
-        key = (equation.primitive, *params, equation.ctx, choice.narrow)
+        key = (equation.primitive, *params, equation.ctx, decision.narrow)
         self._append(Step(operation, key, operands, outputs, source, cheap and not equation.effects, linear))
         return outputs
 

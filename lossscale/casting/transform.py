@@ -17,11 +17,10 @@ from lossscale._nnx_graph import Carrier, is_node
 from lossscale._trees import PyTree, is_inexact, is_narrow, path_name, take_leaves, trace
 from lossscale.casting import lines, paths, regions
 from lossscale.casting.interpreter import Findings, Interpreter
+from lossscale.casting.levels import LEVELS
 from lossscale.casting.policy import Policy, get_policy, is_statistic_path
 from lossscale.casting.regions import Region, Selector
 from lossscale.frameworks.tracker import ModuleTracker, remove_stamps
-
-LEVELS = ("O0", "O1", "O2", "O3")
 
 Selectors = Selector | Iterable[Selector]
 
@@ -108,7 +107,7 @@ class Autocast:
         region = Region(self.allow, enclosing.deny, denied=enclosing.denied)
         selectors = (*self.allow, *self.deny)
         needs_paths = locate or any(isinstance(selector, str) for selector in selectors)
-        needs_modules = needs_paths or bool(selectors or enclosing.deny) or self.level != "O1"
+        needs_modules = needs_paths or bool(selectors or enclosing.deny) or LEVELS[self.level].usual.beyond_matmuls
         carrier = Carrier(fn, tuple(map(_without_numpy, args)), {k: _without_numpy(x) for k, x in kwargs.items()})
         tracker = ModuleTracker()
         tracking: Callable[[], Any] = tracker.tracking if needs_modules else contextlib.nullcontext
@@ -127,7 +126,9 @@ class Autocast:
         program, remainder = trace(traced_call)
         findings = Findings()
         dtype = self.policy.compute_dtype
-        interpreter = Interpreter(dtype, self.level, region, self.recompute, tracking, findings, exact_lines=locate)
+        interpreter = Interpreter(
+            dtype, LEVELS[self.level], region, self.recompute, tracking, findings, exact_lines=locate
+        )
         with jax.named_scope(regions.DecidedScope("autocast")):
             arrays = interpreter.run(program, statistics=_statistic_positions(remainder))
         result, changes = remainder.fill(arrays)

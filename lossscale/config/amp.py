@@ -3,14 +3,14 @@
 from typing import Any
 
 from lossscale import scalers
-from lossscale.casting.transform import LEVELS
+from lossscale.casting.levels import LEVELS
 from lossscale.config import fields
 from lossscale.config.fields import IGNORED, Field, number, one_of, switch
 from lossscale.precision import MixedPrecision, mixed_precision
 
 _KEYS = {
     "use_amp": Field(switch, True),
-    "level": Field(one_of(LEVELS), "O1"),
+    "level": Field(one_of(list(LEVELS)), "O1"),
     "scale_loss": Field(number(scalers.SMALLEST_SCALE, 2.0**32), None),
     "use_dynamic_loss_scaling": Field(switch, None),
     "dtype": Field(one_of(["float16", "bfloat16"]), "float16"),
