@@ -3,8 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+from lossscale.casting.explain import explain
+from lossscale.casting.marks import full_precision, half_precision
 from lossscale.casting.policy import Policy, get_policy
-from lossscale.casting.regions import full_precision
 from lossscale.casting.transform import autocast
 from lossscale.diagnostics.analysis import analyze
 from lossscale.diagnostics.history import History
@@ -39,10 +40,12 @@ __all__ = [
     "as_scaler",
     "autocast",
     "dynamic",
+    "explain",
     "full_precision",
     "get_policy",
     "get_scaler",
     "grad",
+    "half_precision",
     "mixed_precision",
     "nonfinite_paths",
     "noop",

@@ -1,7 +1,7 @@
 """Reading and replaying traced programs, in the ways that hold on every supported JAX version."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core, source_info_util
 
@@ -14,17 +14,77 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def nested_equations(equation: Any) -> Iterator[Any]:
-    for body in bodies(equation):
-        yield from equations(body)
+    for program in programs(equation):
+        yield from equations(program)
 
 
-def bodies(equation: Any) -> Iterator[Any]:
-    return core.jaxprs_in_params(equation.params)
+def programs(equation: Any) -> list[Any]:
+    """The jaxprs that an equation holds, open or closed, in the order of its parameters' names."""
+    return [program for name in sorted(equation.params) for program in _programs_in(equation.params[name])]
+
+
+def _programs_in(param: Any) -> list[Any]:
+    if is_program(param):
+        return [param]
+    if isinstance(param, tuple):
+        return [part for part in param if is_program(part)]
+    if hasattr(param, "in_avals_flat"):  # a high-level primitive, which keeps its parameters itself
+        parts = (getattr(part, "jaxpr", part) for part in param.params.values())
+        return [part for part in parts if is_program(part)]
+    return []
+
+
+def is_program(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def with_programs(equation: Any, replacements: Sequence[Any]) -> dict[str, Any]:
+    """The parameters that hold `programs(equation)`, with these closed jaxprs in their places."""
+    supply = iter(replacements)
+
+    def replace(param: Any) -> Any:
+        if isinstance(param, tuple):
+            parts = list(map(replace, param))
+            return type(param)(*parts) if hasattr(param, "_fields") else tuple(parts)
+        if not is_program(param):
+            return param
+        return next(supply) if isinstance(param, core.ClosedJaxpr) else next(supply).jaxpr
+
+    return {name: replace(param) for name, param in sorted(equation.params.items()) if _programs_in(param)}
 
 
 def open_up(program: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Open and closed jaxprs are two classes in JAX 0.10 and one in 0.12."""
     return (program.jaxpr, program.consts) if isinstance(program, core.ClosedJaxpr) else (program, ())
+
+
+class LoopOperands(NamedTuple):
+    """The positions of the inputs of a loop's body. The carried ones are also its first results."""
+
+    constant: range
+    carried: range
+    scanned: range
+
+
+def loop_operands(equation: Any) -> LoopOperands:
+    if equation.primitive.name == "while":
+        total, scanned, carried = len(equation.params["body_jaxpr"].in_avals), 0, len(equation.outvars)
+    else:
+        # The parameters that count a scan's operands differ between JAX versions; a scanned one has an axis more.
+        body = equation.params["jaxpr"]
+        total = len(equation.invars)
+        scanned = sum(x.aval.ndim != y.ndim for x, y in zip(equation.invars, body.in_avals, strict=True))
+        carried = sum(x.aval.ndim == y.ndim for x, y in zip(equation.outvars, body.out_avals, strict=True))
+    end = total - scanned
+    return LoopOperands(range(end - carried), range(end - carried, end), range(end, total))
+
+
+def operand_positions(equation: Any, program: Any) -> list[int]:
+    """For each input of one of an equation's programs, the operand that it comes from."""
+    count, wanted = len(equation.invars), len(open_up(program)[0].invars)
+    if equation.primitive.name == "while" and program is equation.params["cond_jaxpr"]:
+        return [*range(equation.params["cond_nconsts"]), *range(count - len(equation.outvars), count)]
+    return list(range(count - wanted, count))
 
 
 def read(values: dict[Any, Any], atom: Any) -> Any:

@@ -48,7 +48,23 @@ def value_and_grad(fn: Callable[..., Any], argnums: Sequence[Any]) -> Callable[.
 
 def snapshot_statistics(nodes: Sequence[Any]) -> list[tuple[Any, Any]]:
     """Each batch statistic with its present value."""
-    return [(variable, variable.get_raw_value()) for _, variable in walk(nodes) if is_statistic(variable)]
+    return [(variable, stored_value(variable)) for _, variable in walk(nodes) if is_statistic(variable)]
+
+
+def _holds_ref(variable: Any) -> bool:
+    return is_nnx_variable(variable) and isinstance(variable.get_raw_value(), jax.Ref)
+
+
+def stored_value(variable: Any) -> Any:
+    """A variable's value, without its hooks. A Ref gives a new array each time."""
+    return variable.get_raw_value()[...] if _holds_ref(variable) else variable.get_raw_value()
+
+
+def store_value(variable: Any, value: Any) -> None:
+    if _holds_ref(variable):
+        variable.get_raw_value()[...] = value
+    else:
+        variable.set_raw_value(value)
 
 
 def clone(tree: PyTree) -> PyTree:
@@ -72,9 +88,16 @@ class Carrier:
         self._nodes, self._remainder = _take_nodes(self._holders)
         self._copies: list[Any] = []
 
-    def lend(self) -> tuple[Callable[..., Any], list[Any], dict[str, Any], list[Any]]:
-        """Inside the trace: the function, its arguments and keywords on copies, and all its operands."""
+    def lend(self, *, share_refs: bool = True) -> tuple[Callable[..., Any], list[Any], dict[str, Any], list[Any]]:
+        """Inside the trace: the function, its arguments and keywords on copies, and all its operands.
+
+        With `share_refs`, a copy writes straight into the Refs of its original.
+        """
         self._copies = clone(self._nodes)
+        if self._nodes and share_refs:
+            for (_, original), (_, copy) in zip(walk(self._nodes), walk(self._copies), strict=True):
+                if _holds_ref(original):
+                    copy.set_raw_value(original.get_raw_value())
         copied = self._remainder.fill(self._copies)
         operands = [copied.get(i, x) for i, x in enumerate(self._operands)]
         first_keyword = len(operands) - len(self._keywords)

@@ -57,11 +57,11 @@ def value_and_grad(
         statistics = _nnx_graph.snapshot_statistics(nodes) if nodes else []
         value, grads = _differentiate(scaled_fn, specs, positions, args, kwargs, with_nnx=bool(nodes))
         grads = scaler.unscale(grads)
-        changed = [(variable, old) for variable, old in statistics if variable.get_raw_value() is not old]
+        changed = [(variable, old) for variable, old in statistics if _nnx_graph.stored_value(variable) is not old]
         if changed:
             applied, _ = judge_step(holder, grads, _loss_of(value, has_aux))
             for variable, old in changed:
-                variable.set_raw_value(commit_if_finite(applied, variable.get_raw_value(), old))
+                _nnx_graph.store_value(variable, commit_if_finite(applied, _nnx_graph.stored_value(variable), old))
         return value, grads if several else grads[0]
 
     return value_and_grad_fn

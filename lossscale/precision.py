@@ -11,7 +11,9 @@ import optax
 from lossscale import gradients
 from lossscale._trees import PyTree
 from lossscale.casting.policy import Policy
-from lossscale.casting.transform import Autocast, Selectors
+from lossscale.casting.selectors import Overrides, Selectors
+from lossscale.casting.settings import Settings
+from lossscale.casting.transform import wrap
 from lossscale.optimizer import with_loss_scale
 from lossscale.scalers import LossScale, ScalerSpec, as_scaler, noop
 
@@ -25,7 +27,7 @@ class MixedPrecision:
         scaler: The scaler that a new optimizer state starts with.
     """
 
-    _autocast: Autocast
+    _autocast: Settings
     scaler: LossScale
 
     @property
@@ -48,7 +50,7 @@ class MixedPrecision:
 
     def autocast(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`autocast(fn)` with these settings."""
-        return self._autocast.wrap(fn)
+        return wrap(fn, self._autocast)
 
     def value_and_grad(
         self, fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
@@ -57,7 +59,8 @@ class MixedPrecision:
         return gradients.value_and_grad(self.autocast(fn), source, argnums=argnums, has_aux=has_aux)
 
     def __repr__(self) -> str:
-        settings = {**vars(self._autocast), "scaler": self.scaler}
+        settings = {**vars(self._autocast), **vars(self._autocast.lists), "scaler": self.scaler}
+        del settings["lists"], settings["by_alias"]
         return f"MixedPrecision({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 
@@ -70,6 +73,7 @@ def mixed_precision(
     deny: Selectors = (),
     enabled: bool = True,
     recompute: bool = True,
+    overrides: Overrides = None,
 ) -> MixedPrecision:
     """Bundles a policy, autocast and a scaler, so that one argument chooses the precision of a run.
 
@@ -85,9 +89,11 @@ def mixed_precision(
         >>> float(loss), grads.dtype.name, float(amp.scaler.loss_scale)
         (0.5, 'float32', 32768.0)
     """
-    settings = Autocast.of(policy, level, allow, deny, enabled, recompute)
+    settings = Settings.of(
+        policy, level=level, allow=allow, deny=deny, enabled=enabled, recompute=recompute, overrides=overrides
+    )
     if isinstance(scaler, str) and scaler == "auto":
-        computes_float16 = settings.narrows and settings.policy.compute_dtype == jnp.float16
+        computes_float16 = jnp.dtype(jnp.float16) in settings.compute_dtypes
         scaler = "dynamic" if computes_float16 or settings.policy.param_dtype == jnp.float16 else None
     chosen = as_scaler(scaler)
     return MixedPrecision(settings, chosen if settings.enabled else noop())

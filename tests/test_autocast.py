@@ -22,7 +22,7 @@ def small_model(w, x):
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("level", "narrowed"),
-    [("O0", ""), ("O1", "dot_general"), ("O2", "dot_general tanh"), ("O3", "dot_general tanh exp")],
+    [("O0", ""), ("O1", "dot_general"), ("O2", "dot_general"), ("O3", "dot_general tanh exp")],
 )
 def test_levels_forward_and_backward(level, narrowed, half):
     fn = ls.autocast(small_model, f"mixed_{half}", level=level)
@@ -167,15 +167,17 @@ def test_recomputation_keeps_only_half_tensors_and_changes_no_result():
     assert cosine(grads[True], grads[False]) == pytest.approx(1, abs=1e-6)
 
 
-def test_repeated_layers_share_one_checkpoint():
+@pytest.mark.parametrize("layers", [5, 50])
+def test_repeated_layers_share_one_checkpoint(layers):
     def mlp(w, x):
-        for _ in range(5):
-            x = jnp.tanh(x @ w)
+        for index in range(layers):
+            with jax.named_scope(f"layer{index}"):
+                x = jnp.tanh(x @ w)
         return x @ w
 
     equations = all_equations(jax.make_jaxpr(ls.autocast(mlp))(EYE, EYE).jaxpr)
     bodies = [eqn.params["jaxpr"] for eqn in equations if "prevent_cse" in eqn.params]
-    assert (len(bodies), len(set(map(id, bodies)))) == (5, 1)
+    assert (len(bodies), len(set(map(id, bodies)))) == (layers, 2)  # the last also casts the result
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])

@@ -98,7 +98,7 @@ def test_lists(dtypes, settings, expected):
 def test_normalisation_is_float32_unless_named_itself_or_at_o3(dtypes):
     assert dtypes("rsqrt", level="O2") == dtypes("rsqrt", allow="f* s*") == [FULL, FULL]
     assert set(dtypes("mul", level="O2")) == {FULL}
-    assert dtypes("tanh", level="O2") == dtypes("tanh", allow="Block") == [HALF, HALF]
+    assert dtypes("tanh", level="O2") == dtypes("tanh", allow="Block") == [FULL, FULL]
     assert dtypes("rsqrt", level="O2", allow="first/norm") == [HALF, FULL]
     assert dtypes("rsqrt", level="O2", allow="Norm") == dtypes("rsqrt", level="O3") == [HALF, HALF]
 

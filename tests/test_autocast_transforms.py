@@ -87,11 +87,11 @@ def test_narrows_inside_and_keeps_values_and_gradients(name, level):
 
 def test_while_keeps_its_carry_dtype():
     def fn(x):
-        return lax.while_loop(lambda c: (c[0] @ c[0]).sum() < 99, lambda c: (c[0] @ c[0], c[1] + 1), (x, 2048.0))
+        return lax.while_loop(lambda c: c[1] < 2050, lambda c: (c[0] @ c[0], c[1] + 1), (x, 2048.0))
 
     x, count = ls.autocast(fn, level="O2")(2 * jnp.eye(2))
     assert (x[0, 0], count, x.dtype) == (16, 2050, jnp.float32)
-    assert operand_dtypes(ls.autocast(fn), jnp.eye(2)) == ["float16"] * 2
+    assert operand_dtypes(ls.autocast(fn), jnp.eye(2)) == ["float16"]
 
 
 def test_a_users_checkpoint_keeps_its_policy_and_gets_no_other():

@@ -1,118 +1,234 @@
-"""How one equation runs. Deciding reads the equation and its operands, and builds nothing."""
+"""How each node of a graph runs. Deciding reads the graph and builds nothing."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from lossscale import _jaxprs
-from lossscale.casting import nested, primitives
-from lossscale.casting.levels import Level, Rules
-from lossscale.casting.regions import Region
-from lossscale.casting.steps import Value
+from lossscale.casting import primitives
+from lossscale.casting.flow import Flow
+from lossscale.casting.graph import FLOAT32, Body, Node, Tensor
+from lossscale.casting.levels import LEVELS, Rules
+from lossscale.casting.settings import Settings
+from lossscale.casting.verdicts import Reason
+
+Dtypes = tuple[Any, ...]
+
+# These run in whatever type their operand is held in.
+_KEEP_TYPE = primitives.REARRANGES | {"sharding_constraint", "reshard"}
+_NARROWED_AT_O3 = primitives.PLAIN | primitives.RANGE_SENSITIVE
 
 
 class Lowering(enum.Enum):
     AS_TRACED = enum.auto()
-    ALREADY_NARROW = enum.auto()
     MATMUL = enum.auto()
-    WIDE_MATMUL = enum.auto()
-    INLINED = enum.auto()
-    REBUILT = enum.auto()
+    NARROW_GATHER = enum.auto()  # it gathers a narrow copy, and its gradient is as traced
+    SOFTMAX = enum.auto()  # its derivative needs only its narrow result
+    ENTERED = enum.auto()
 
 
 class Decision(NamedTuple):
-    """How one equation runs.
+    """How one node runs.
 
     Attributes:
-        narrow: Its float32 operands and results take the compute dtype.
-        fragile: Its results may not fit the compute dtype.
-        cheap: It may run twice although its primitive is not listed as cheap.
-        precise: It is or holds a matmul that asks for a precision.
+        operands: The type in which it takes each operand.
+        results: The type in which it gives each result.
+        held: The type in which each result is then held.
+        saturated: The operands that may not fit their type and must stay finite, such as a mask of -1e9.
+        reason: Why a matmul runs so.
+        gradient: The type in which the gradient of its float32 result is held, if that is narrow.
+        format: The type in which a gather moves its operand.
     """
 
-    narrow: bool
-    fragile: bool
-    lowering: Lowering = Lowering.AS_TRACED
-    cheap: bool = False
-    precise: bool = False
+    lowering: Lowering
+    operands: Dtypes
+    results: Dtypes
+    held: Dtypes
+    saturated: tuple[int, ...] = ()
+    reason: Reason | None = None
+    gradient: Any = None
+    format: Any = None
 
 
-def decide(level: Level, dtype: Any, region: Region, equation: Any, inputs: Sequence[Value]) -> Decision:
-    rules = level.rules_in(region)
-    if equation.primitive.name in primitives.MATMULS:
-        return _decide_matmul(rules, dtype, equation, inputs)
-    if equation.primitive.name in nested.REBUILDERS:
-        return _decide_nested(level, region, equation, inputs)
-    return _decide_operation(rules, region, equation, inputs)
+def decide(flow: Flow, settings: Settings, statistics: Collection[Tensor]) -> dict[Node, Decision]:
+    """The decision for every node that autocast reaches. `statistics` are the results that will be stored as state."""
+    decider = _Decider(flow, settings, statistics)
+    decider.visit(flow.graph.body)
+    return decider.decisions
 
 
-def _decide_matmul(rules: Rules, dtype: Any, equation: Any, inputs: Sequence[Value]) -> Decision:
-    operand_types = {value.traced_dtype for value in inputs[:2]}
-    wanted = rules is not Rules.NOTHING and operand_types <= {np.dtype(np.float32), dtype}
-    if not (wanted and primitives.is_narrowable_matmul(equation)):
-        return Decision(narrow=False, fragile=True, precise=wanted and primitives.asks_for_precision(equation))
-    if operand_types == {dtype}:
-        return Decision(narrow=False, fragile=True, lowering=Lowering.ALREADY_NARROW)
-    is_batched = primitives.is_batched_dot(equation) and equation.outvars[0].aval.dtype == np.float32
-    if dtype == np.float16 and rules is not Rules.EVERYTHING and is_batched:
-        # Attention logits overflow float16. Computing them again costs less than keeping them in float32.
-        return Decision(narrow=True, fragile=True, lowering=Lowering.WIDE_MATMUL, cheap=primitives.expands(equation))
-    return Decision(narrow=True, fragile=False, lowering=Lowering.MATMUL)
+def _traced(tensors: Sequence[Tensor]) -> Dtypes:
+    return tuple(tensor.dtype for tensor in tensors)
 
 
-def _decide_nested(level: Level, region: Region, equation: Any, inputs: Sequence[Value]) -> Decision:
-    name, rules = equation.primitive.name, level.rules_in(region)
-    inside = list(_jaxprs.nested_equations(equation))
-    names = {inner.primitive.name for inner in inside} - primitives.PLAIN_CALLS - primitives.CUSTOM_CALLS
-    is_call = name in primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS
-    cheap = is_call and names <= primitives.CHEAP
-    has_work = any(primitives.is_narrowable_matmul(inner) or primitives.is_opaque_call(inner) for inner in inside)
-    precise = not has_work and bool(names & primitives.MATMULS)
-    if name == "custom_jvp_call" and rules.beyond_matmuls:
-        safe = names <= primitives.PLAIN | primitives.MOVES | primitives.OTHER_CHEAP
-        has_work |= (cheap if rules is Rules.EVERYTHING else safe) and not any(x.fragile for x in inputs)
-    elif name != "custom_vjp_call" and (rules.beyond_matmuls or region.allow):
-        # A call with other primitives in it is library code, such as a solver, and is left whole.
-        has_work |= cheap or not is_call
-    if region.denied or region.decided or not has_work:
-        return Decision(narrow=False, fragile=rules is not Rules.MATMULS, cheap=cheap, precise=precise)
-    inlined = (level.usual.beyond_matmuls or bool(region.allow)) and nested.is_plain_jit(equation)
-    lowering = Lowering.INLINED if inlined else Lowering.REBUILT
-    return Decision(False, rules is Rules.SAFE_OPERATIONS and not cheap, lowering, cheap, precise)
+def _retyped(tensors: Sequence[Tensor], dtype: Any) -> Dtypes:
+    return tuple(dtype if tensor.is_float32 else tensor.dtype for tensor in tensors)
 
 
-def _decide_operation(rules: Rules, region: Region, equation: Any, inputs: Sequence[Value]) -> Decision:
-    """The choice for an equation that is neither a matmul nor a nested program."""
-    if not rules.beyond_matmuls:
-        # A normalisation layer's results are small; a denied module's may be why it was denied.
-        return Decision(narrow=False, fragile=rules is Rules.NOTHING)
-    name = equation.primitive.name
-    operands = [value for value in inputs if value.traced_dtype == jnp.float32]
-    any_narrow = any(value.is_narrowed for value in operands)
-    any_fragile = any(value.fragile for value in operands)
-    if name == "convert_element_type":
-        same_type = equation.params["new_dtype"] == inputs[0].traced_dtype
-        from_integer = jnp.issubdtype(inputs[0].traced_dtype, jnp.integer)
-        return Decision(narrow=same_type and any_narrow, fragile=any_fragile or from_integer)
-    if name in primitives.MOVES or name == "gather":
-        return Decision(narrow=any_narrow and name != "gather", fragile=any_fragile)
-    fragile_result = name not in primitives.BOUNDED
-    rank = equation.outvars[0].aval.ndim if equation.outvars and operands else 0
-    if rules is Rules.EVERYTHING and name in primitives.PLAIN | primitives.RANGE_SENSITIVE:
-        if region.norm and rank <= 1:
-            return Decision(narrow=False, fragile=False)  # a per-channel statistic, which may be stored
-        narrow = bool(operands) and (any_narrow or not any(x.fragile and not x.is_constant for x in operands))
-        return Decision(narrow, fragile=not narrow and fragile_result)
-    if name in primitives.PLAIN and not any_fragile and not _is_sensitive_use(name, operands):
-        return Decision(narrow=rank > 0, fragile=False)
-    return Decision(narrow=False, fragile=fragile_result)
+def _running_in(dtype: Any, node: Node, lowering: Lowering = Lowering.AS_TRACED) -> Decision:
+    results = _retyped(node.outputs, dtype)
+    return Decision(lowering, _retyped(node.inputs, dtype), results, results)
 
 
-def _is_sensitive_use(name: str, operands: Sequence[Value]) -> bool:
-    if name == "mul":  # a square, written as h * h
-        return len(operands) == 2 and operands[0] is operands[1]
-    # A difference from float32 data, such as a target, is no better than the rounding of that data.
-    return name == "sub" and any(not value.is_narrowed and not value.is_constant for value in operands)
+class _Decider:
+    """Visits nodes in order, since a decision depends on how the operands are held.
+
+    Attributes:
+        narrow: The float32 tensors that are held in a half-precision type, with that type.
+        may_not_fit: The tensors that O3 leaves in float32 until they meet a narrow one.
+    """
+
+    def __init__(self, flow: Flow, settings: Settings, statistics: Collection[Tensor]) -> None:
+        self.flow, self.settings, self.level = flow, settings, LEVELS[settings.level]
+        self.decisions: dict[Node, Decision] = {}
+        self.narrow: dict[Tensor, np.dtype] = {}
+        self.may_not_fit: set[Tensor] = set()
+        # Libraries other than Flax do not say which of their results are a norm layer's running averages.
+        from_norms = (x for x in flow.results if any(node.region.norm for node in x.producers))
+        self.updates_statistics = flow.only_serving({*statistics, *filter(flow.is_updated_input, from_norms)})
+
+    def visit(self, body: Body) -> None:
+        for node in body.nodes:
+            decision = self._decide(node)
+            if node in self.updates_statistics or self._rules(node) < Rules.ACTIVATIONS:
+                held = decision.held
+            else:
+                held = tuple(self._held(node, x, dtype) for x, dtype in zip(node.outputs, decision.held, strict=True))
+            self.decisions[node] = decision._replace(held=held)
+            self._hold([x for x in node.outputs if x not in node.inputs], dict(zip(node.outputs, held, strict=True)))
+
+    def _rules(self, node: Node) -> Rules:
+        return Rules.NOTHING if node in self.updates_statistics else self.settings.rules_in(node.region)
+
+    def _held(self, node: Node, tensor: Tensor, dtype: Any) -> Any:
+        is_stored = tensor.is_float32 and dtype == FLOAT32 and tensor in self.flow.stored
+        return self.settings.dtype_in(node.region) if is_stored else dtype
+
+    def _hold(self, tensors: Sequence[Tensor], dtypes: dict[Tensor, Any]) -> None:
+        self.narrow.update((x, dtypes[x]) for x in tensors if x.is_float32 and dtypes[x] != FLOAT32)
+
+    def _as_held(self, tensors: Sequence[Tensor]) -> Dtypes:
+        return tuple(self.narrow.get(tensor, tensor.dtype) for tensor in tensors)
+
+    def _decide(self, node: Node) -> Decision:
+        rules, dtype = self._rules(node), self.settings.dtype_in(node.region)
+        if node in self.flow.narrowed:
+            return self._matmul(node, rules, dtype)
+        if node.bodies and not self.flow.narrowed.isdisjoint(node.descendants()):
+            return self._nested(node, rules, dtype)
+        if rules is Rules.EVERYTHING:
+            return self._operation_at_o3(node, dtype)
+        if rules is Rules.NOTHING:
+            self.may_not_fit.update(node.outputs)
+            return _running_in(FLOAT32, node)
+        return self._operation(node, dtype)
+
+    def _matmul(self, node: Node, rules: Rules, dtype: Any) -> Decision:
+        wide_because = None if rules is Rules.EVERYTHING else self._reason_for_wide_result(node, dtype)
+        if wide_because:
+            self.may_not_fit.update(node.outputs)
+        results = _retyped(node.outputs, FLOAT32 if wide_because else dtype)
+        reason = wide_because or (Reason.OVERRIDDEN if node.region.override else Reason.NARROWED)
+        return Decision(Lowering.MATMUL, _retyped(node.inputs, dtype), results, results, reason=reason)
+
+    def _reason_for_wide_result(self, node: Node, dtype: Any) -> Reason | None:
+        """Attention logits overflow float16, and a softmax magnifies their rounding error in either type."""
+        is_wanted = dtype == np.float16 or self.level.wide_bfloat16_logits
+        if not node.outputs[0].is_float32 or not (is_wanted or primitives.is_in_jax_attention(node.equation)):
+            return None
+        if self.flow.is_logits(node.outputs[0]):
+            return Reason.LOGITS
+        # An average under probabilities is no larger than its terms.
+        if not primitives.is_batched_dot(node.equation) or any(map(self.flow.is_probabilities, node.inputs)):
+            return None
+        return Reason.BATCHED
+
+    def _operation(self, node: Node, dtype: Any) -> Decision:
+        if node.name in _KEEP_TYPE and node.inputs[0] in self.narrow:
+            return _running_in(self.narrow[node.inputs[0]], node)
+        if gather := self._narrow_gather(node):
+            return gather
+        if node.name in primitives.POOLS and self._is_rounded_anyway(node):
+            return _running_in(dtype, node)
+        if self.settings.recompute and self.flow.attention_softmax(node):
+            return _running_in(FLOAT32, node, Lowering.SOFTMAX)._replace(held=(dtype,))
+        if self.flow.adds_bias(node):
+            return _running_in(FLOAT32, node)._replace(gradient=dtype)
+        return _running_in(FLOAT32, node)
+
+    def _narrow_gather(self, node: Node) -> Decision | None:
+        if node.name not in primitives.GATHERS or not node.inputs[0].is_float32:
+            return None
+        # A constraint on an activation most often moves nothing, and a narrow copy would stop it from fusing.
+        if node.name in _KEEP_TYPE and node.inputs[0] in self.flow.from_matmul:
+            return None
+        formats = {self.settings.dtype_in(user.region) for user in self.flow.sole_matmul_users(node.outputs[0])}
+        if len(formats) != 1:
+            return None
+        return _running_in(FLOAT32, node, Lowering.NARROW_GATHER)._replace(format=formats.pop())
+
+    def _is_rounded_anyway(self, node: Node) -> bool:
+        (result,) = node.outputs
+        is_stored = self._rules(node) >= Rules.ACTIVATIONS and result in self.flow.stored
+        return is_stored or self.flow.only_feeds_matmuls(result)
+
+    def _operation_at_o3(self, node: Node, dtype: Any) -> Decision:
+        operands = [tensor for tensor in node.inputs if tensor.is_float32]
+        any_narrow = any(tensor in self.narrow for tensor in operands)
+        any_unfit = any(tensor in self.may_not_fit for tensor in operands)
+        unfit_result = node.name not in primitives.BOUNDED
+        if node.name == "convert_element_type":
+            narrow = any_narrow and node.outputs[0].is_float32
+            unfit_result = any_unfit or jnp.issubdtype(node.inputs[0].dtype, jnp.integer)
+        elif node.name in primitives.MOVES or node.name == "gather":
+            narrow, unfit_result = any_narrow and node.name != "gather", any_unfit
+            unfit_result |= any(not _fits(tensor, dtype) for tensor in operands)
+        elif node.name not in _NARROWED_AT_O3:
+            narrow = False
+        elif node.region.norm and len(node.outputs[0].shape) <= 1:
+            narrow = unfit_result = False  # a per-channel statistic, which may be stored
+        else:
+            narrow = bool(operands) and (any_narrow or not any_unfit)
+            unfit_result &= not narrow
+        if primitives.is_jax_activation(node.equation) and not any_unfit:
+            return _running_in(FLOAT32, node)._replace(held=_retyped(node.outputs, dtype))
+        if unfit_result:
+            self.may_not_fit.update(node.outputs)
+        if not narrow:
+            return self._narrow_gather(node) or _running_in(FLOAT32, node)
+        unfit = (i for i, x in enumerate(node.inputs) if x in self.may_not_fit or not _fits(x, dtype))
+        return _running_in(dtype, node)._replace(saturated=tuple(unfit) if self.level.saturates else ())
+
+    def _nested(self, node: Node, rules: Rules, dtype: Any) -> Decision:
+        if node.shares_tensors:
+            self.visit(node.bodies[0])
+            results = self._as_held(node.outputs)
+            return Decision(Lowering.ENTERED, self._as_held(node.inputs), results, results)
+        return self._nested_by_links(node, rules, dtype)
+
+    def _nested_by_links(self, node: Node, rules: Rules, dtype: Any) -> Decision:
+        operands, results = list(_traced(node.inputs)), list(_traced(node.outputs))
+        if node.name in ("cond", "shard_map"):
+            operands = list(self._as_held(node.inputs))
+        elif node.name == "scan":
+            # Constants stay float32, so that their gradients add up in float32 over the steps.
+            positions = _jaxprs.loop_operands(node.equation)
+            operands[positions.scanned.start :] = self._as_held(node.inputs[positions.scanned.start :])
+            for index, position in enumerate(positions.carried):
+                if rules >= Rules.ACTIVATIONS and node.bodies[0].inputs[position] in self.flow.stack_carries:
+                    operands[position] = results[index] = dtype
+        for body in node.bodies:
+            if node.entries:
+                given = (operands[i] for i in _jaxprs.operand_positions(node.equation, body.program))
+                self._hold(body.inputs, dict(zip(body.inputs, given, strict=True)))
+            self.visit(body)
+        return Decision(Lowering.ENTERED, tuple(operands), tuple(results), tuple(results))
+
+
+def _fits(tensor: Tensor, dtype: Any) -> bool:
+    """False for a constant that would overflow or flush."""
+    limits = jnp.finfo(dtype)
+    return not tensor.scalar or float(limits.tiny) <= abs(tensor.scalar) <= float(limits.max) / 2

@@ -1,10 +1,12 @@
 """Patterns over module and parameter paths such as "encoder/layers/0/attention"."""
 
 import fnmatch
-import warnings
+import glob
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from lossscale import _frames
 from lossscale._checks import nearest
 
 
@@ -27,17 +29,39 @@ def ancestry(path: str) -> list[str]:
 
 
 def covers(pattern: str, path: str) -> bool:
-    """Whether `pattern` matches `path` or a path above it. `*` also crosses slashes."""
+    """Whether `pattern` matches `path` or a path above it."""
+    return match_depth(pattern, path) > 0
+
+
+def match_depth(pattern: str, path: str) -> int:
+    """How many parts of `path` it takes to match `pattern`, or 0 if none do.
+
+    `*` also crosses slashes, and brackets match both as a set of letters and as themselves.
+    """
     pattern = pattern.strip("/")
     forms = {pattern, pattern.removeprefix("**/")}
-    return any(fnmatch.fnmatchcase(above, form) for above in ancestry(path) for form in forms)
+    forms |= {form.replace("[", "[[]") for form in forms}
+    for depth, above in enumerate(ancestry(path), 1):
+        if any(fnmatch.fnmatchcase(above, form) for form in forms):
+            return depth
+    return 0
 
 
-def warn_unmatched(argument: str, selectors: Iterable[Any], paths: Collection[str], stacklevel: int) -> None:
-    for pattern in selectors:
-        if isinstance(pattern, str) and not any(covers(pattern, path) for path in paths):
+def literal(path: str) -> str:
+    """The pattern for this path alone. Brackets already match as themselves."""
+    return glob.escape(path) if re.search(r"[*?]", path) else path
+
+
+def without_numbers(path: str) -> str:
+    """The glob that the paths of repeated layers have in common."""
+    return re.sub(r"\d+", "*", path)
+
+
+def warn_unmatched(argument: str, patterns: Iterable[str], paths: Collection[str]) -> None:
+    for pattern in patterns:
+        if not any(covers(pattern, path) for path in paths):
             known = sorted({above for path in paths for above in ancestry(path)})
             nested = [path for path in known if path.endswith(f"/{pattern}")]
             hint = f" Did you mean {nested[0]!r} or '*/{pattern}'?" if nested else nearest(pattern, known)
             listing = f"Paths include {known[:8]}." if known else "No paths were found."
-            warnings.warn(f"{argument}={pattern!r} matched nothing.{hint} {listing}", stacklevel=stacklevel + 1)
+            _frames.warn(f"{argument}={pattern!r} matched nothing.{hint} {listing}")

@@ -151,5 +151,5 @@ def _cast(tree: PyTree, dtype: np.dtype, keep: Any) -> PyTree:
         return node
 
     result = jax.tree.map_with_path(cast_node, _nnx_graph.clone(tree), is_leaf=_nnx_graph.is_node)
-    paths.warn_unmatched("keep", patterns, seen, stacklevel=3)
+    paths.warn_unmatched("keep", patterns, seen)
     return result

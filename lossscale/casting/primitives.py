@@ -1,9 +1,11 @@
 """What autocast knows about JAX's primitives. One that is in no list here runs as it was traced."""
 
+import math
 from typing import Any
 
-import numpy as np
 from jax import lax
+
+from lossscale import _frames, _jaxprs
 
 
 def _names(text: str) -> frozenset[str]:
@@ -11,12 +13,17 @@ def _names(text: str) -> frozenset[str]:
 
 
 MATMULS = _names("dot_general ragged_dot_general conv_general_dilated")
+SPARSE_MATMULS = _names("bcoo_dot_general bcoo_spdot_general bcsr_dot_general coo_matmat csr_matmat")
 
-# These only move or pick values, so they run in whatever type their operand has.
-MOVES = _names(
-    "reshape transpose broadcast_in_dim squeeze slice dynamic_slice rev split unstack tile copy stop_gradient "
-    "sharding_constraint reshard pvary name reduce_max reduce_min reduce_window_max reduce_window_min"
-)
+# These may bring a sharded array's parts together.
+GATHERS = _names("sharding_constraint reshard all_gather all_gather_invariant all_gather_reduced")
+# These copy each value of their first operand at most once, so their derivatives add nothing up.
+REARRANGES = _names("reshape transpose squeeze slice dynamic_slice rev split unstack copy stop_gradient name")
+# These only copy values of their first operand, so rounding before them is the same as rounding after.
+COPIES = REARRANGES | GATHERS | _names("broadcast_in_dim tile pvary")
+POOLS = _names("reduce_window_max reduce_window_min")
+# These only move or pick values, so they can run in whatever type their operand has.
+MOVES = COPIES | POOLS | _names("reduce_max reduce_min")
 # These give values within [-1, 2] whatever they are given.
 BOUNDED = _names("tanh logistic erf erfc sin cos sign")
 # These are as safe in half precision as their operands are.
@@ -31,20 +38,93 @@ RANGE_SENSITIVE = _names(
 # These run as traced and cost little to run again. A gather's gradient is a long sum, so it is never narrowed.
 OTHER_CHEAP = _names("convert_element_type gather iota eq ne lt le gt ge and or not is_finite reduce_and reduce_or")
 CHEAP = MOVES | PLAIN | RANGE_SENSITIVE | OTHER_CHEAP
-
-# The backward pass keeps no floating operand of these.
-LINEAR = (MOVES - _names("reduce_max reduce_min reduce_window_max reduce_window_min")) | _names(
-    "add add_any sub neg concatenate stack pad reduce_sum convert_element_type gather iota"
+# These are cheap, but running one again takes a pass over memory that no other operation shares.
+REDUCTIONS = POOLS | _names(
+    "reduce_max reduce_min reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp"
 )
 
+# The backward pass keeps no floating operand of these.
+LINEAR = COPIES | _names("add add_any sub neg concatenate stack pad reduce_sum convert_element_type gather iota")
+# These turn a small relative error of a large operand into a large error of the result.
+MAGNIFIES_ERROR = _names("exp exp2 sin cos tan floor ceil round rem")
+# The integer results of these say which item was chosen.
+CHOICES = _names("argmax argmin top_k approx_top_k sort")
+
 CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
-PLAIN_CALLS = _names("jit closed_call")
+PLAIN_CALLS = _names("jit closed_call eval_jaxpr")
+LOOPS = _names("scan while")
+# These pass their last operands to their programs, and return those programs' results.
+PASS_OPERANDS = (
+    PLAIN_CALLS
+    | CUSTOM_CALLS
+    | LOOPS
+    | _names(
+        "remat2 cond shard_map composite compute_on fused_call xla_metadata_call custom_vmap_call linear_call remat_opt"
+    )
+)
+ENTERED = PASS_OPERANDS | _names("custom_linear_solve run_state")
+
+# Activations that JAX defines with a derivative rule, which has no effects.
+_JAX_ACTIVATIONS = _names("relu relu6 _softmax logaddexp _logaddexp")
+# The parts of jax.numpy that are only ways to write a matmul.
+_MATMUL_FILES = _names("tensor_contractions einsum array_methods vectorize hijax")
+_MATMUL_FUNCTIONS = _names("matmul tensordot vecdot multi_dot apply_along_axis")
 
 
-def is_opaque_call(equation: Any) -> bool:
-    """Whether it hides a user's function. Others of its kind, such as `searchsorted`, hold no program."""
-    parts = equation.params.values() if equation.primitive.name == "call_hi_primitive" else ()
-    return any(hasattr(part, "jaxpr") or hasattr(part, "traced") for part in parts)
+def names_inside(equation: Any) -> frozenset[str]:
+    """The primitives of the programs in an equation, other than calls. A third party's rule counts as unknown."""
+    nested = _jaxprs.nested_equations(equation)
+    return frozenset(inner.primitive.name for inner in nested if not is_jax_activation(inner)) - PLAIN_CALLS
+
+
+def is_jax_activation(equation: Any) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    body = equation.params["call_jaxpr"]
+    module, name = _defined_in(body)
+    is_wrapped_again = any(inner.primitive.name == "custom_jvp_call" for inner in body.eqns)
+    return bool(module) and name in _JAX_ACTIVATIONS and not is_wrapped_again
+
+
+def is_plain_jit(equation: Any) -> bool:
+    """A `jit` that names no sharding or layout, so that inlining it loses nothing."""
+    if equation.primitive.name != "jit":
+        return False
+    params = equation.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return not any(hasattr(x, "device_set") for x in shardings) and all(x is None for x in layouts)
+
+
+def is_numerical_routine(equation: Any) -> bool:
+    """Whether it is, or comes from, a function of jax.numpy or jax.scipy that does more than multiply matrices."""
+    functions = list(_frames.jax_functions(equation.source_info))
+    if equation.primitive.name == "jit":
+        functions.append(_defined_in(equation.params["jaxpr"]))
+    return any(
+        ("numpy" in module or "scipy" in module) and module[-1] not in _MATMUL_FILES and name not in _MATMUL_FUNCTIONS
+        for module, name in functions
+    )
+
+
+def is_in_jax_attention(equation: Any) -> bool:
+    """Whether it comes from `jax.nn.dot_product_attention`, which asks for float32 logits in every dtype."""
+    functions = _frames.jax_functions(equation.source_info)
+    return any("nn" in module and "dot_product_attention" in name for module, name in functions)
+
+
+def _defined_in(program: Any) -> tuple[list[str], str]:
+    debug_info = _jaxprs.open_up(program)[0].debug_info
+    return _frames.jax_module(debug_info.func_filename or ""), debug_info.func_name
+
+
+def is_unreadable_matmul(equation: Any) -> bool:
+    """Whether it multiplies matrices in a form that is no jaxpr."""
+    name = equation.primitive.name
+    if name == "call_exported":
+        text = equation.params["exported"].mlir_module()
+        return "stablehlo.dot_general" in text or "stablehlo.convolution" in text
+    return name in SPARSE_MATMULS
 
 
 def asks_for_precision(equation: Any) -> bool:
@@ -54,23 +134,23 @@ def asks_for_precision(equation: Any) -> bool:
     return any(part not in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for part in parts)
 
 
-def is_narrowable_matmul(equation: Any) -> bool:
-    name = equation.primitive.name
-    if name not in MATMULS or asks_for_precision(equation):
+def is_vector_product(equation: Any) -> bool:
+    """An outer product (rotary positions) or an inner one (a norm), which gains nothing and loses accuracy."""
+    if equation.primitive.name != "dot_general":
         return False
-    if name != "dot_general":
-        return True
-    # An outer product (rotary positions) or an inner one (a norm) gains nothing and loses accuracy.
     (contracting, _), (batch, _) = equation.params["dimension_numbers"]
     shape = equation.invars[0].aval.shape
-    return any(shape[axis] != 1 for axis in contracting) and equation.outvars[0].aval.ndim > len(batch)
+    return all(shape[axis] == 1 for axis in contracting) or equation.outvars[0].aval.ndim == len(batch)
 
 
 def is_batched_dot(equation: Any) -> bool:
     return equation.primitive.name == "dot_general" and bool(equation.params["dimension_numbers"][1][0])
 
 
-def expands(equation: Any) -> bool:
-    """Whether the result is larger than each operand, as attention logits are for long sequences."""
-    sizes = [np.prod(var.aval.shape) for var in (*equation.outvars, *equation.invars)]
-    return all(isinstance(size, np.number) for size in sizes) and sizes[0] > max(sizes[1:])
+def contraction_length(name: str, params: Any, left_shape: Any, right_shape: Any) -> Any:
+    """How many products each result of a matmul or convolution adds up."""
+    if name == "conv_general_dilated":
+        return math.prod(right_shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    is_dot = name == "dot_general"
+    numbers = params["dimension_numbers"] if is_dot else params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return math.prod(left_shape[axis] for axis in numbers[0][0])

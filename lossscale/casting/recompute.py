@@ -1,96 +1,150 @@
-"""Running steps so that the backward pass keeps half-precision tensors and recomputes the float32 ones."""
+"""Running steps so that the backward pass keeps half-precision tensors and recomputes the float32 ones.
+
+Each layer becomes one checkpoint, which saves what its steps say. A smaller checkpoint would stop XLA from fusing
+the backward pass, and a larger one would be traced anew for every layer.
+"""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from lossscale import _jaxprs
-from lossscale.casting.steps import Step, Value, run_in_order
+from lossscale.casting import paths
+from lossscale.casting.steps import Backward, Step, Value, run_in_order, structure
+
+_SAVED = "lossscale_saved"
+_POLICY = jax.checkpoint_policies.save_only_these_names(_SAVED)
+
+
+class _Layer(NamedTuple):
+    """Steps that run as one checkpoint. Their first `depth` scopes are the same, and are opened around it."""
+
+    steps: Sequence[Step]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    depth: int
+
+    @property
+    def scopes(self) -> tuple[tuple[Any, ...], ...]:
+        return tuple(step.source.name_stack.stack[self.depth :] for step in self.steps)
 
 
 def run_with_recomputation(steps: Sequence[Step], results: Sequence[Value], *, share: bool) -> None:
-    """Delays each cheap step until a costly one needs it, then runs those together in a checkpoint.
-
-    With `share`, equal checkpoints are traced once, and all carry the source lines of the first.
-    """
-    scheduler = _Scheduler(steps, results, share)
-    for step in steps:
-        if not step.cheap:
-            scheduler.supply(step.inputs)
-            run_in_order([step])
-    scheduler.supply(results)
-
-
-class _Scheduler:
-    def __init__(self, steps: Sequence[Step], results: Sequence[Value], share: bool) -> None:
-        self.share = share
-        self.uses = collections.Counter([*results, *(value for step in steps for value in step.inputs)])
-        self.waiting = {step: order for order, step in enumerate(steps) if step.cheap}
-        self.checkpoints: dict[Hashable, Callable[..., list[Any]]] = {}
-
-    def supply(self, values: Iterable[Value]) -> None:
-        for value in values:
-            # A sum that others need too, such as a residual stream, is kept once rather than as its terms.
-            for shared in self._exports(self._needed_for(value)):
-                if all(step.linear for step in self._needed_for(shared)):
-                    self._run(self._needed_for(shared))
-            self._run(self._needed_for(value))
-
-    def _needed_for(self, value: Value) -> list[Step]:
-        found, unvisited = set(), [value]
-        while unvisited:
-            step = unvisited.pop().producer
-            if step in self.waiting and step not in found:
-                found.add(step)
-                unvisited.extend(step.inputs)
-        return sorted(found, key=self.waiting.__getitem__)
-
-    def _exports(self, group: Sequence[Step]) -> list[Value]:
-        used_inside = collections.Counter(value for step in group for value in step.inputs)
-        return [value for step in group for value in step.outputs if self.uses[value] > used_inside[value]]
-
-    def _run(self, group: Sequence[Step]) -> None:
-        outside = (value for step in group for value in step.inputs if value.producer not in self.waiting)
-        inputs, outputs = [value for value in dict.fromkeys(outside) if not value.is_constant], self._exports(group)
-        for step in group:
-            del self.waiting[step]
-        if all(step.linear for step in group) or not any(value.is_narrowed for value in (*inputs, *outputs)):
-            run_in_order(group)
-            return
-        common = _shared_scopes(group)
-
-        def run(*arrays: Any) -> list[Any]:
-            known = dict(zip(inputs, arrays, strict=True))
-            for step in group:
-                results = step.run([known.get(value, value.array) for value in step.inputs], common)
-                known.update(zip(step.outputs, results, strict=True))
-            return [known[value] for value in outputs]
-
-        # Repeated layers share one function, so JAX traces and differentiates it once. Without prevent_cse
-        # XLA would merge the recomputation back into the forward pass.
-        key = _structure(group, inputs, outputs, common) if self.share else group[0]
-        checkpoint = self.checkpoints.setdefault(key, jax.checkpoint(run, prevent_cse=True))
-        with _jaxprs.source_context(group[-1].source, slice(common)):
-            arrays = checkpoint(*(value.array for value in inputs))
-        for value, array in zip(outputs, arrays, strict=True):
+    """With `share`, equal layers are traced once, and all carry the source lines of the first."""
+    uses = collections.Counter([*results, *(value for step in steps for value in step.inputs)])
+    layers = [_layer_of(part, uses) for part in _split(steps)]
+    repeats: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for index, layer in enumerate(layers):
+        if _pays(layer.steps):
+            scopes = tuple(map(_without_numbers, layer.scopes))
+            repeats[(structure(layer.steps, layer.inputs, layer.outputs), scopes) if share else index].append(index)
+    checkpoints = {}
+    for indices in repeats.values():
+        checkpoints.update(dict.fromkeys(indices, _checkpoint([layers[index] for index in indices])))
+    for index, layer in enumerate(layers):
+        if index not in checkpoints:
+            run_in_order(layer.steps)
+            continue
+        with _jaxprs.source_context(layer.steps[-1].source, slice(layer.depth)):
+            arrays = checkpoints[index](*(value.array for value in layer.inputs))
+        for value, array in zip(layer.outputs, arrays, strict=True):
             value.array = array
 
 
-def _shared_scopes(group: Sequence[Step]) -> int:
+def _layer_of(steps: Sequence[Step], uses: Mapping[Value, int]) -> _Layer:
+    made = dict.fromkeys(value for step in steps for value in step.outputs)
+    used = collections.Counter(value for step in steps for value in step.inputs)
+    inputs = [value for value in used if value not in made and not value.is_constant]
+    return _Layer(steps, inputs, [value for value in made if uses[value] > used[value]], _shared_scopes(steps))
+
+
+def _split(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    """Runs of steps, in an order in which they can run. Attention waits until the layer has made all its operands."""
+    layer: list[Step] = []
+    attention: dict[Step, None] = {}
+    for step in steps:
+        if step.backward is Backward.LEFT_TO_XLA:
+            attention[step] = None
+            continue
+        if step.backward is Backward.OWN_RULES or any(value.producer in attention for value in step.inputs):
+            yield from (layer, list(attention))
+            layer, attention = [], {}
+        layer.append(step)
+        if step.backward is Backward.OWN_RULES or any(value.ends_layer for value in step.outputs):
+            yield layer
+            layer = []
+    yield from (layer, list(attention))
+
+
+def _pays(layer: Sequence[Step]) -> bool:
+    """Whether it has float32 arithmetic that could be redone from something narrow."""
+    has_narrow = any(value.is_narrowed for step in layer for value in (*step.inputs, *step.outputs))
+    return has_narrow and any(step.backward is Backward.RECOMPUTED for step in layer)
+
+
+def _checkpoint(repeats: Sequence[_Layer]) -> Callable[..., list[Any]]:
+    """One function for equal layers. Where their scopes differ, a profile shows names such as "Dense_*"."""
+    layer, sources = repeats[0], []
+    for step, alike in zip(layer.steps, zip(*(repeat.scopes for repeat in repeats), strict=True), strict=True):
+        scopes = alike[0] if alike.count(alike[0]) == len(alike) else _without_numbers(alike[0])
+        sources.append(step.source.replace(name_stack=dataclasses.replace(step.source.name_stack, stack=scopes)))
+
+    def run(*arrays: Any) -> list[Any]:
+        known = dict(zip(layer.inputs, arrays, strict=True))
+        for step, source in zip(layer.steps, sources, strict=True):
+            with _jaxprs.source_context(source):
+                results = step.operation(*(known.get(value, value.array) for value in step.inputs))
+                if step.backward in _MARKS:
+                    results = list(map(_MARKS[step.backward], results))
+            known.update(zip(step.outputs, results, strict=True))
+        return [known[value] for value in layer.outputs]
+
+    # Without prevent_cse XLA would merge the recomputation back into the forward pass.
+    return jax.checkpoint(run, policy=_POLICY, prevent_cse=True)
+
+
+def _save(array: Any) -> Any:
+    return checkpoint_name(array, _SAVED)
+
+
+@jax.custom_jvp
+def _save_except_on_tpu(array: Any) -> Any:
+    return array
+
+
+@_save_except_on_tpu.defjvp
+def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    # The back end is not known until the program is lowered. The compiler drops the version that is not chosen.
+    (array,), (tangent,) = primals, tangents
+    return lax.platform_dependent(_save(array), array, default=_first, tpu=_second), tangent
+
+
+def _first(first: Any, second: Any) -> Any:
+    return first
+
+
+def _second(first: Any, second: Any) -> Any:
+    return second
+
+
+_MARKS: dict[Backward, Callable[[Any], Any]] = {
+    Backward.SAVED: _save,
+    Backward.SAVED_EXCEPT_ON_TPU: _save_except_on_tpu,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_numbers(scopes: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(type(entry)(paths.without_numbers(entry.name)) for entry in scopes)
+
+
+def _shared_scopes(layer: Sequence[Step]) -> int:
     """How many outer scopes all steps have in common."""
-    levels = list(zip(*(step.source.name_stack.stack for step in group), strict=False))
+    levels = list(zip(*(step.source.name_stack.stack for step in layer), strict=False))
     return next((depth for depth, level in enumerate(levels) if level.count(level[0]) < len(level)), len(levels))
-
-
-def _structure(group: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], common: int) -> Hashable:
-    """Equal for groups that compute the same function of their inputs, under the same inner scopes."""
-    numbers = {value: i for i, value in enumerate([*inputs, *(x for step in group for x in step.outputs)])}
-
-    def name(value: Value) -> Hashable:
-        return numbers[value] if value in numbers else (value.dtype, np.asarray(value.array).tobytes())
-
-    steps = [(step.key, step.source.name_stack.stack[common:], *map(name, step.inputs)) for step in group]
-    return (*steps, tuple(map(name, outputs)))

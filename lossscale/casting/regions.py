@@ -1,85 +1,18 @@
-"""Which module an equation belongs to and which lists apply to it, read from its name stack.
+"""Which module an equation belongs to and which selectors apply to it, read from its name stack."""
 
-JAX keeps the names given to `jax.named_scope` as the objects they are, so subclasses of `str` carry
-the facts and still print as plain names in a profile.
-"""
-
-import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import jax
-
-from lossscale import _jaxprs
-from lossscale.casting import lines, paths
-
-Selector = str | type
+from lossscale.casting import paths, scopes, selectors
+from lossscale.casting.policy import Policy
+from lossscale.casting.scopes import ModuleCall, Naming, Selector
+from lossscale.casting.selectors import Lists
 
 _NORM_CLASS = re.compile(r"Norm(ali[sz]ation)?(\d[dD])?$")
 # Leaves out the names that einsum, Equinox and jax.checkpoint add.
 _USER_SCOPE = re.compile(r"(?!(checkpoint|rematted_computation)$)[\w/-]+")
-
-# A jitted function starts with an empty name stack; this reaches an autocast inside it.
-_inside_full_precision = jax.make_user_context(default_value=False)
-
-
-class ModuleScope(str):
-    """A call of a module."""
-
-    path: str
-    module_class: type
-
-    @classmethod
-    def of(cls, path: str, module_class: type) -> "ModuleScope":
-        scope = cls(path.rpartition("/")[2] or module_class.__name__)
-        scope.path, scope.module_class = path, module_class
-        return scope
-
-
-class DenyScope(str):
-    """A call traced by an autocast, whose deny list also binds any autocast inside it."""
-
-    deny: tuple[Selector, ...]
-
-    @classmethod
-    def of(cls, deny: tuple[Selector, ...]) -> "DenyScope":
-        scope = cls("deny")
-        scope.deny = deny
-        return scope
-
-
-class FullPrecisionScope(str):
-    """A `full_precision` region."""
-
-
-class DecidedScope(str):
-    """The work of an autocast, which one further out leaves as it is."""
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """A region that `autocast` leaves in float32, at every level. Also a decorator: `@full_precision()`.
-
-    `x.astype(jnp.float32)` cannot do this: on a float32 value it leaves nothing for autocast to see.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from lossscale import autocast
-        >>> def model(x):
-        ...     hidden = x @ x
-        ...     with full_precision():
-        ...         return hidden @ hidden
-        >>> float(autocast(model)(jnp.full((2, 2), 16.0))[0, 0])
-        524288.0
-    """
-    with jax.named_scope(FullPrecisionScope("full_precision")), _inside_full_precision(True):
-        yield
-
-
-def inside_full_precision() -> bool:
-    return bool(_inside_full_precision.value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,73 +21,120 @@ class Region:
 
     Attributes:
         path: The innermost module's path, followed by any `jax.named_scope` names inside it.
+        module: The innermost module's call.
+        applied: The linen modules whose `apply` is running, each with its path, innermost last.
         denied: Inside a denied module or `full_precision`.
         decided: Inside the work of another autocast.
         allowed: Inside an allowed module.
+        override: The policy of the innermost match in `overrides`.
         norm: Inside a normalisation layer.
         norm_allowed: That layer is itself on the allow list.
+        half_precision: The dtype to which a `half_precision` function casts its arguments here.
     """
 
-    allow: tuple[Selector, ...] = ()
-    deny: tuple[Selector, ...] = ()
+    lists: Lists = dataclasses.field(default_factory=Lists)
     path: str = ""
+    module: ModuleCall | None = None
+    applied: tuple[tuple[ModuleCall, str], ...] = ()
     denied: bool = False
     decided: bool = False
     allowed: bool = False
+    override: Policy | None = None
     norm: bool = False
     norm_allowed: bool = False
+    half_precision: Any = None
+    _children: dict[str, "Region"] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
 
-    def enter(self, name_stack: Any) -> "Region":
-        """The region after the scopes of a name stack."""
+    def enter(self, entries: Iterable[Any]) -> "Region":
+        """The region after these entries of a name stack."""
         region = self
-        for entry in name_stack.stack:
-            name = entry.name
-            if isinstance(name, ModuleScope):
-                region = _enter_path(region, name.path, name.module_class)
-            elif isinstance(name, DenyScope):
-                region = dataclasses.replace(region, deny=(*region.deny, *name.deny))
-            elif isinstance(name, FullPrecisionScope):
-                region = dataclasses.replace(region, denied=True)
-            elif isinstance(name, DecidedScope):
-                region = dataclasses.replace(region, decided=True)
-            elif type(entry).__name__ == "Scope" and _USER_SCOPE.fullmatch(name):
-                region = _enter_path(region, paths.join(region.path, name), None)
+        for entry in entries:
+            if type(entry).__name__ == "Scope":  # the others name transformations
+                region = region.enter_scope(entry.name)
         return region
 
-    def denies_line_of(self, equation: Any) -> bool:
-        selectors = [str(selector) for selector in self.deny if lines.is_line(selector)]
-        line = lines.user_line(equation.source_info) if selectors else ""
-        return any(lines.names_line(selector, line) for selector in selectors)
+    def enter_scope(self, name: str) -> "Region":
+        if name not in self._children:
+            self._children[name] = self._child(name)
+        return self._children[name]
 
+    def at_line(self, line: str) -> "Region":
+        denied = any(selectors.names_line(selector, line) for selector in self.lists.deny)
+        policies = [policy for selector, policy in self.lists.overrides if selectors.names_line(selector, line)]
+        if not denied and not policies:
+            return self
+        override = policies[-1] if policies else self.override
+        return dataclasses.replace(self, denied=self.denied or denied, override=override)
 
-def _enter_path(region: Region, path: str, module_class: type | None) -> Region:
-    def matches(selector: Selector) -> bool:
-        if isinstance(selector, str):
-            return paths.covers(selector, path)
-        return module_class is not None and issubclass(module_class, selector)
+    def _child(self, name: str) -> "Region":
+        if isinstance(name, scopes.ModuleScope):
+            return self._enter_module(name.facts)
+        if isinstance(name, scopes.DenyScope):
+            lists = dataclasses.replace(self.lists, deny=(*self.lists.deny, *name.facts))
+            return dataclasses.replace(self, lists=lists)
+        if isinstance(name, scopes.FullPrecisionScope):
+            return dataclasses.replace(self, denied=True)
+        if isinstance(name, scopes.HalfPrecisionScope):
+            return dataclasses.replace(self, half_precision=name.facts)
+        if isinstance(name, scopes.DecidedScope):
+            return dataclasses.replace(self, decided=True)
+        if not _USER_SCOPE.fullmatch(name):
+            return dataclasses.replace(self)
+        names_module = self.module is not None and self.module.naming is Naming.CALLER and self.module.name == name
+        return self._enter_path(paths.join(self.path, name), self.module if names_module else None)
 
-    allowed = [selector for selector in region.allow if matches(selector)]
-    parent = path.rpartition("/")[0]
-    named_itself = any(isinstance(x, type) or not paths.covers(x, parent) for x in allowed)
-    is_norm = module_class is not None and _is_norm(module_class)
-    return dataclasses.replace(
-        region,
-        path=path,
-        denied=region.denied or any(map(matches, region.deny)),
-        allowed=region.allowed or bool(allowed),
-        norm=is_norm or (region.norm and not named_itself),
-        norm_allowed=named_itself if is_norm else region.norm_allowed,
-    )
+    def _enter_module(self, call: ModuleCall) -> "Region":
+        applied = self.applied
+        if call.naming is Naming.APPLY and not call.path:
+            applied = (*applied, (call, self._path_of_applied(call)))
+        base = {
+            Naming.OPERAND: "",
+            Naming.APPLY: applied[-1][1] if applied else "",
+            Naming.CALLER: self.path,
+        }[call.naming]
+        return dataclasses.replace(self._enter_path(paths.join(base, call.path), call), module=call, applied=applied)
+
+    def _path_of_applied(self, call: ModuleCall) -> str:
+        if self.module is None:
+            return ""
+        # A module's methods call each other, and that starts nothing new.
+        running = [path for other, path in self.applied if other == call]
+        above = self.path.rpartition("/")[0] if self.path.rpartition("/")[2] == call.name else self.path
+        return running[-1] if running else paths.join(above, call.name)
+
+    def _enter_path(self, path: str, call: ModuleCall | None) -> "Region":
+        alias = call.alias if call else ""
+
+        def depth(selector: Selector, path: str = path, alias: str = alias) -> float:
+            """How far down a selector matches, or 0 if it does not. A class matches just above its module's path."""
+            if isinstance(selector, str):
+                return paths.match_depth(selector, alias if selector in self.lists.by_alias else path)
+            matches = call is not None and issubclass(call.module_class, selector)
+            return max(len(paths.ancestry(path)) - 0.5, 0.5) if matches else 0
+
+        def already_matched(selector: Selector, outer_path: str) -> bool:
+            return isinstance(selector, str) and bool(depth(selector, outer_path, alias.rpartition("/")[0]))
+
+        allowed = list(filter(depth, self.lists.allow))
+        named_itself = any(not already_matched(selector, path.rpartition("/")[0]) for selector in allowed)
+        is_norm = call is not None and _is_norm(call.module_class)
+        override, deepest = self.override, 0.0
+        # A scope of the same name may have entered this path just before the module did.
+        outer_path = path.rpartition("/")[0] if path == self.path else self.path
+        for selector, policy in self.lists.overrides:
+            is_new = self.override is None or not already_matched(selector, outer_path)
+            if is_new and depth(selector) and depth(selector) >= deepest:
+                override, deepest = policy, depth(selector)
+        return dataclasses.replace(
+            self,
+            path=path,
+            denied=self.denied or any(map(depth, self.lists.deny)),
+            allowed=self.allowed or bool(allowed),
+            override=override,
+            norm=is_norm or (self.norm and not named_itself),
+            norm_allowed=named_itself if is_norm else self.norm_allowed,
+        )
 
 
 def _is_norm(module_class: type) -> bool:
     return any(_NORM_CLASS.search(base.__name__) for base in module_class.__mro__)
-
-
-def paths_in(jaxpr: Any, region: Region) -> set[str]:
-    """The path of every equation, those of nested programs included."""
-    found = set()
-    for equation in jaxpr.eqns:
-        inner = region.enter(equation.source_info.name_stack)
-        found |= {inner.path}.union(*(paths_in(body, inner) for body in _jaxprs.bodies(equation)))
-    return found

@@ -1,10 +1,24 @@
 """A program after its dtypes are chosen: values, the steps between them, and running those."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from lossscale import _jaxprs
+
+
+class Backward(enum.Enum):
+    """How the backward pass gets a step's results, where it recomputes at all."""
+
+    LINEAR = enum.auto()  # recomputed, and its own derivative keeps no floating operand
+    RECOMPUTED = enum.auto()
+    SAVED = enum.auto()
+    SAVED_EXCEPT_ON_TPU = enum.auto()  # a TPU computes a matmul's operand inside that matmul, at no cost
+    LEFT_TO_XLA = enum.auto()  # part of attention, for which XLA has rewrites that a checkpoint would defeat
+    OWN_RULES = enum.auto()  # it has effects, a derivative rule or an unknown cost, so it is in no checkpoint
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -14,20 +28,24 @@ class Value:
     Attributes:
         traced_dtype: The type that the original program gave it.
         dtype: The type that it has now.
-        fragile: It may not fit half precision, so O2 keeps what uses it in float32 until a matmul.
         is_constant: It is a scalar known while tracing.
         array: The value itself, once known.
         producer: The step that makes it.
+        has_many_uses: Its gradient is a sum of too many terms to add up in half precision.
+        ends_layer: It is an activation that passes from one layer to the next.
         casts: Copies in other types, so that each is made once.
+        narrow_copy: Makes a narrow copy by a cheaper way than casting it here. The copy has no derivative.
     """
 
     traced_dtype: Any
     dtype: Any
-    fragile: bool = False
     is_constant: bool = False
     array: Any = None
     producer: "Step | None" = None
-    casts: dict[Any, "Value"] = dataclasses.field(default_factory=dict)
+    has_many_uses: bool = False
+    ends_layer: bool = False
+    casts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    narrow_copy: "Callable[[Any], tuple[Value, ...]] | None" = None
 
     @property
     def is_narrowed(self) -> bool:
@@ -42,24 +60,32 @@ class Step:
         operation: Maps the input arrays to a list of output arrays.
         key: Equal for steps whose operations are the same.
         source: The source line and scopes that the operation had.
-        cheap: It has no effect and costs little, so it may be delayed and run twice.
-        linear: The backward pass keeps none of its floating operands.
     """
 
-    operation: Callable[..., list[Any]]
+    operation: Callable[..., Sequence[Any]]
     key: Hashable
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     source: Any
-    cheap: bool
-    linear: bool
-
-    def run(self, inputs: Sequence[Any], scopes_opened: int = 0) -> list[Any]:
-        with _jaxprs.source_context(self.source, slice(scopes_opened, None)):
-            return self.operation(*inputs)
+    backward: Backward
 
 
 def run_in_order(steps: Sequence[Step]) -> None:
     for step in steps:
-        for value, array in zip(step.outputs, step.run([x.array for x in step.inputs]), strict=True):
+        with _jaxprs.source_context(step.source):
+            results = step.operation(*(value.array for value in step.inputs))
+        for value, array in zip(step.outputs, results, strict=True):
             value.array = array
+
+
+def structure(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> Hashable:
+    """Equal for runs of steps that compute the same function of their inputs."""
+    numbers = {value: i for i, value in enumerate([*inputs, *(x for step in steps for x in step.outputs)])}
+
+    def name(value: Value) -> Hashable:
+        if value in numbers:
+            return numbers[value]
+        return (value.dtype, np.asarray(value.array).tobytes()) if value.is_constant else (id(value.array),)
+
+    described = [(step.key, step.backward, *map(name, step.inputs)) for step in steps]
+    return (len(inputs), *described, tuple(map(name, outputs)))

@@ -6,7 +6,8 @@ from typing import Any
 from lossscale._checks import check_callable, is_real_scalar
 from lossscale._trees import PyTree, has_tracer
 from lossscale.casting.policy import Policy
-from lossscale.casting.transform import Autocast, Selectors
+from lossscale.casting.selectors import Overrides, Selectors
+from lossscale.casting.settings import Settings
 from lossscale.diagnostics import repair
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
@@ -26,6 +27,7 @@ def analyze(
     level: str = "O1",
     allow: Selectors = (),
     deny: Selectors = (),
+    overrides: Overrides = None,
 ) -> Report:
     """Runs `loss_fn(params, *args)` and its gradient under autocast, and reports what half precision does to them.
 
@@ -35,7 +37,7 @@ def analyze(
         loss_fn: Your float32 loss function, not yet autocast. It returns the loss or `(loss, aux)`.
         params: What the gradient is taken of: a pytree, or an NNX or Equinox module.
         *args: The other arguments, such as one batch.
-        policy: As for `autocast`, and so are `level`, `allow` and `deny`.
+        policy: As for `autocast`, and so are `level`, `allow`, `deny` and `overrides`.
         loss_scale: The scale to judge the backward pass at: a number, or whatever `get_scaler` takes.
 
     Examples:
@@ -53,7 +55,8 @@ def analyze(
     if not is_real_scalar(loss_scale) and not isinstance(loss_scale, bool | str | None):
         loss_scale = on_host(get_scaler(loss_scale).loss_scale).min()
     scale = scale_setting("loss_scale", loss_scale)
-    subject = Subject(loss_fn, (params, *args), Autocast.of(policy, level, allow, deny, True, True))
+    settings = Settings.of(policy, level=level, allow=allow, deny=deny, overrides=overrides)
+    subject = Subject(loss_fn, (params, *args), settings)
 
     loss_program, gradient_program = subject.loss_program(quiet=False), subject.gradient_program()
     forward = Survey.of(loss_program, widened=True)
@@ -68,7 +71,7 @@ def analyze(
         backward=backward.tallies,
         first_nonfinite=in_forward or _backward_finding(subject, gradient_program, backward, scale),
         suggested_scale=repair.suggest_scale(backward.tallies.values()),
-        suggested_deny=suggested_deny or list(subject.settings.deny),
+        suggested_deny=suggested_deny or list(settings.lists.deny),
         deny_repairs=suggested_deny is not None,
     )
 

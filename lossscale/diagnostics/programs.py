@@ -11,8 +11,10 @@ import numpy as np
 from lossscale import gradients
 from lossscale._checks import check_loss
 from lossscale._nnx_graph import Carrier, clone
-from lossscale.casting.regions import Selector, full_precision
-from lossscale.casting.transform import Autocast
+from lossscale.casting.marks import full_precision
+from lossscale.casting.scopes import Selector
+from lossscale.casting.settings import Settings
+from lossscale.casting.transform import run_call
 from lossscale.scalers import StaticLossScale
 
 
@@ -22,10 +24,11 @@ class Subject:
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
-    settings: Autocast
+    settings: Settings
 
     def denying(self, deny: list[Selector]) -> "Subject":
-        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, deny=tuple(deny)))
+        lists = dataclasses.replace(self.settings.lists, deny=tuple(deny))
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, lists=lists))
 
     def loss_program(self, *, quiet: bool = True) -> Any:
         return jax.make_jaxpr(lambda: self._loss(*self.args, quiet=quiet))()
@@ -39,9 +42,9 @@ class Subject:
         return jax.make_jaxpr(gradient)(np.float32(1))
 
     def _loss(self, *args: Any, quiet: bool = True) -> jax.Array:
-        fn, copies, _, _ = Carrier(self.fn, args, {}).lend()
+        fn, copies, _, _ = Carrier(self.fn, args, {}).lend(share_refs=False)
         with contextlib.nullcontext() if self.settings.narrows else full_precision():
-            value = self.settings.call(fn, copies, {}, locate=True, quiet=quiet)
+            value = run_call(fn, copies, {}, self.settings, locate=True, quiet=quiet)
         loss = value[0] if isinstance(value, tuple | list) and len(value) == 2 else value
         check_loss(loss)
         return loss

@@ -1,16 +1,14 @@
 """What to change: a deny list that makes the forward pass finite, and a scale that fits the gradients."""
 
-import glob
 import math
 import os
-import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax.numpy as jnp
 
 from lossscale.casting import paths
-from lossscale.casting.regions import Selector
+from lossscale.casting.scopes import Selector
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.summaries import Limits, Tally
@@ -33,7 +31,7 @@ def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
 
 def suggest_deny(subject: Subject, survey: Survey) -> list[Selector] | None:
     """The subject's deny list and what must join it, checked by running with them. None if nothing helps."""
-    given, modules = list(subject.settings.deny), set(survey.tallies)
+    given, modules = list(subject.settings.lists.deny), set(survey.tallies)
 
     def program(added: list[str]) -> Any:
         return subject.denying([*given, *added]).loss_program()
@@ -58,12 +56,12 @@ def suggest_deny(subject: Subject, survey: Survey) -> list[Selector] | None:
 
 def _selector(site: Site) -> str:
     """A module's path or, outside every module, a line."""
-    return glob.escape(site.region.path) or os.path.basename(site.line)
+    return paths.literal(site.region.path) or os.path.basename(site.line)
 
 
 def _by_flushed_share(survey: Survey) -> list[str]:
     shares = {path: tally.counts[1] / tally.counts[0] for path, tally in survey.tallies.items() if tally.counts[1]}
-    return [glob.escape(path) for path in sorted(shares, key=shares.__getitem__, reverse=True)]
+    return [paths.literal(path) for path in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 
 def _condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
@@ -75,7 +73,7 @@ def _condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
     outermost = [x for x in selectors if not any(other != x and paths.covers(other, x) for other in selectors)]
     families: dict[str, list[str]] = {}
     for selector in outermost:
-        families.setdefault(re.sub(r"\d+", "*", selector), []).append(selector)
+        families.setdefault(paths.without_numbers(selector), []).append(selector)
     return [
         selector
         for pattern, members in families.items()

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from lossscale import _jaxprs
-from lossscale.casting import lines, primitives
+from lossscale import _frames, _jaxprs
+from lossscale.casting import primitives
 from lossscale.casting.regions import Region
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
@@ -32,7 +32,7 @@ class Site(NamedTuple):
 
     @property
     def line(self) -> str:
-        return next(filter(None, map(lines.user_line, self.sources)), "")
+        return next(filter(None, map(_frames.user_line, self.sources)), "")
 
 
 class Noted(NamedTuple):
@@ -68,7 +68,9 @@ class Replay:
 
         for equation, finished in zip(jaxpr.eqns, _last_uses(jaxpr), strict=True):
             source = equation.source_info
-            site = Site(caller.region.enter(source.name_stack), equation.primitive.name, (source, *caller.sources))
+            site = Site(
+                caller.region.enter(source.name_stack.stack), equation.primitive.name, (source, *caller.sources)
+            )
             values.update(zip(equation.outvars, self._step(equation, [*map(read, equation.invars)], site), strict=True))
             for var in finished:
                 del values[var]
@@ -104,7 +106,7 @@ class Replay:
     def _bind(self, equation: Any, arrays: list[Any]) -> list[Any]:
         if not self.widened:
             return _jaxprs.bind(equation, arrays)
-        if equation.primitive.name in _DEPEND_ON_DTYPE or any(True for _ in _jaxprs.bodies(equation)):
+        if equation.primitive.name in _DEPEND_ON_DTYPE or _jaxprs.programs(equation):
             dtypes = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
             arrays = [x.astype(dtype) if is_half(dtype) else x for x, dtype in zip(arrays, dtypes, strict=True)]
             return [*map(self._widen, _jaxprs.bind(equation, arrays))]
@@ -116,11 +118,8 @@ class Replay:
         return _jaxprs.bind(equation, arrays, **dict.fromkeys(halves, np.dtype(np.float32)))
 
     def _scan(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
-        # The parameters that count operands differ between JAX versions; a scanned one has an axis more.
-        body = equation.params["jaxpr"]
-        scanned = sum(x.aval.shape != y.shape for x, y in zip(equation.invars, body.in_avals, strict=True))
-        carried = sum(x.aval.shape == y.shape for x, y in zip(equation.outvars, body.out_avals, strict=True))
-        end = len(inputs) - scanned
+        body, positions = equation.params["jaxpr"], _jaxprs.loop_operands(equation)
+        carried, end = len(positions.carried), positions.scanned.start
         consts, carry = inputs[: end - carried], inputs[end - carried : end]
         order = slice(None, None, -1 if equation.params["reverse"] else 1)
         columns: list[list[Noted]] = [[] for _ in equation.outvars[carried:]]

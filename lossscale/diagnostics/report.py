@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lossscale.casting.regions import Selector
+from lossscale.casting.scopes import Selector
 from lossscale.diagnostics import plots, tables
 from lossscale.diagnostics.summaries import EXPONENTS, Limits, Tally
 from lossscale.scalers import readable

@@ -14,8 +14,6 @@ from lossscale.casting.regions import Region
 from lossscale.diagnostics.replay import Noted, Replay, Site, is_half
 from lossscale.diagnostics.summaries import Extremes, Limits, Tally, extremes
 
-_COPIES = primitives.MOVES - {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"}
-
 
 class Suspicion(enum.IntEnum):
     """Where non-finite values meet, the lowest takes the blame."""
@@ -81,7 +79,7 @@ class Survey:
         scaled = any(note.scaled for note in operands)
         if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
             return _Note()
-        only_copies = site is None or site.primitive in _COPIES
+        only_copies = site is None or site.primitive in primitives.COPIES
         overflows = is_half(dtype) and any(note.overflows for note in operands)
         if operands and only_copies and not any(note.origin for note in operands):
             return _Note(scaled, overflows)

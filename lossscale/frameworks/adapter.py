@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lossscale.casting.scopes import ModuleCall
+
 Hookable = tuple[type, str, Any]  # a class, the name of one of its methods, and that method
 ScopeOpener = Callable[[Any], contextlib.AbstractContextManager[None]]
 
@@ -25,6 +27,10 @@ class Adapter:
     def owns(self, value: Any) -> bool:
         """Whether `value` is one of the library's modules."""
         return isinstance(value, self.package.Module)
+
+    def describe(self, module: Any) -> ModuleCall | None:
+        """A call of `module`, or None if its path is wherever it sits in the autocast function's operands."""
+        return None
 
     def intercept(self, scope_of: ScopeOpener) -> contextlib.AbstractContextManager[Any]:
         """A context in which the library's interceptor runs each module's methods inside `scope_of(module)`."""

@@ -1,22 +1,28 @@
 """Opening a `ModuleScope` around each module call while a function is traced."""
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from lossscale import _nnx_graph
-from lossscale._trees import path_name
-from lossscale.casting import paths
-from lossscale.casting.regions import ModuleScope
+from lossscale._trees import is_inexact_array, is_nnx_variable, path_name
+from lossscale.casting import marks, paths
+from lossscale.casting.scopes import ANCHOR, ModuleCall, ModuleScope, Naming
 from lossscale.frameworks import hooks
 from lossscale.frameworks.equinox import Equinox
+from lossscale.frameworks.haiku import Haiku
+from lossscale.frameworks.keras import Keras
 from lossscale.frameworks.linen import Linen
 from lossscale.frameworks.nnx import Nnx
 
-_LINEN = Linen()
 _NAMED_BY_POSITION = (Nnx(), Equinox())
+_ADAPTERS = (Linen(), Haiku(), Keras(), *_NAMED_BY_POSITION)
 
 # A static attribute, so that an NNX module's path survives nnx.scan, nnx.remat and nnx.jit.
 _PATH_ATTRIBUTE = "_lossscale_path"
@@ -25,73 +31,97 @@ _PATH_ATTRIBUTE = "_lossscale_path"
 _scopes_are_on = jax.make_user_context(default_value=False)
 
 
-def module_base_classes() -> tuple[type, ...]:
-    """The module classes of NNX and Equinox, as far as those have been imported."""
-    return tuple(adapter.package.Module for adapter in _NAMED_BY_POSITION if adapter.is_imported)
+class _PathsByIdentity:
+    """Paths of objects that cannot be hashed. It keeps none alive, since they may hold a finished trace's values."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
+
+    def of(self, item: Any) -> tuple[str, ...]:
+        reference, found = self._entries.get(id(item), (None, ()))
+        return found if reference is not None and reference() is item else ()
+
+    def add(self, item: Any, path: str) -> None:
+        self._entries[id(item)] = weakref.ref(item), (*self.of(item), path)
 
 
 class ModuleTracker:
     """Knows the modules of one traced call and their paths.
 
     Attributes:
-        called_paths: The path of every module called so far.
+        called_classes: The class of every module called so far.
     """
 
     def __init__(self) -> None:
-        self.called_paths: set[str] = set()
-        self._known: dict[int, tuple[Any, str]] = {}  # holding the module keeps its id from being reused
+        self.called_classes: set[type] = set()
+        self._modules, self._arrays = _PathsByIdentity(), _PathsByIdentity()
         self._calls: list[tuple[Any, str]] = []
 
-    def learn(self, operands: Sequence[Any], *, stamp: bool) -> None:
-        """Notes the modules in a call's operands. `stamp` writes on NNX ones, so they must be copies."""
+    def learn(self, operands: Sequence[Any]) -> None:
+        """Notes the modules in a call's operands. It writes on NNX ones, so they must be copies."""
         for operand in operands:
-            for path, module in _modules_under(operand):
-                self._known.setdefault(id(module), (module, path))
-                if stamp and _nnx_graph.is_node(module):
-                    setattr(module, _PATH_ATTRIBUTE, self._known[id(module)][1])
+            self._learn_modules(operand, "")
+            for _, module in _modules_under(operand):
+                if _nnx_graph.is_node(module):
+                    setattr(module, _PATH_ATTRIBUTE, self._modules.of(module)[0])
+
+    def _learn_modules(self, tree: Any, root: str) -> None:
+        modules = list(_modules_under(tree, root))
+        for path, module in modules:
+            self._modules.add(module, path)
+        # Each module's first array is its anchor. A copy may share that with an original, whose path stands.
+        anchors = [(paths.join(path, inner), x) for path, module in modules for inner, x in _anchor_of(module)]
+        for path, array in [(path, array) for path, array in anchors if not self._arrays.of(array)]:
+            self._arrays.add(array, path)
+
+    def paths_of(self, array: Any) -> tuple[str, ...]:
+        """Where the modules hold an array."""
+        return self._arrays.of(array)
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
         """Within this, and in this thread alone, module calls open scopes."""
+        adapters = [adapter for adapter in _ADAPTERS if adapter.is_imported]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_scopes_are_on(True))
-            for adapter in (_LINEN, *_NAMED_BY_POSITION):
-                if adapter.is_imported:
-                    stack.enter_context(hooks.hooked(adapter.methods_to_hook(), self.scope_of))
-                    stack.enter_context(adapter.intercept(self.scope_of))
+            methods = (method for adapter in adapters for method in adapter.methods_to_hook())
+            stack.enter_context(hooks.hooked(methods, self._scope_of))
+            for adapter in adapters:
+                stack.enter_context(adapter.intercept(self._scope_of))
             yield
 
-    def scope_of(self, module: Any) -> contextlib.AbstractContextManager[None]:
-        if _LINEN.is_imported and _LINEN.owns(module):
-            return self._scope(module, "/".join(module.path))
-        if not isinstance(module, module_base_classes()):  # it only shares a mixin with a module
-            return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _scope_of(self, module: Any) -> Iterator[None]:
+        adapter = next((x for x in _ADAPTERS if x.is_imported and x.owns(module)), None)
+        if adapter is None:  # it only shares a mixin with a module
+            yield
+            return
+        call, anchor = adapter.describe(module), np.int32(0)
+        if call is None:
+            anchor_path, anchor = next(_anchor_of(module), ("", anchor))
+            call = ModuleCall(type(module), Naming.OPERAND, self._path_of(module), anchor=anchor_path)
+        self.called_classes.add(call.module_class)
+        self._calls.append((module, call.path))
+        try:
+            with marks.module_scope(ModuleScope.around(call)):
+                checkpoint_name(anchor, ANCHOR)
+                yield
+        finally:
+            self._calls.pop()
+
+    def _path_of(self, module: Any) -> str:
         path = vars(module).get(_PATH_ATTRIBUTE) if hasattr(module, "__dict__") else None
-        if path is None:
-            if id(module) not in self._known:
-                root = self._path_of_stranger(module)
-                for inner_path, inner in _modules_under(module):
-                    self._known.setdefault(id(inner), (inner, paths.join(root, inner_path)))
-            path = self._known[id(module)][1]
-        return self._scope(module, path)
+        if path is None and not self._modules.of(module):
+            self._learn_modules(module, self._path_of_stranger(module))
+        return self._modules.of(module)[0] if path is None else path
 
     def _path_of_stranger(self, module: Any) -> str:
-        """A path for a module made during the call, which is most often a transformation's copy."""
+        """A guess for a module made during the call, most often a transformation's copy. Its anchor may correct it."""
         if not self._calls:
             return ""
         caller, caller_path = self._calls[-1]
         alike = [path for path, other in _modules_under(caller) if type(other) is type(module)]
         return paths.join(caller_path, alike[0] if len(alike) == 1 else type(module).__name__)
-
-    @contextlib.contextmanager
-    def _scope(self, module: Any, path: str) -> Iterator[None]:
-        self.called_paths.add(path)
-        self._calls.append((module, path))
-        try:
-            with jax.named_scope(ModuleScope.of(path, type(module))):
-                yield
-        finally:
-            self._calls.pop()
 
 
 def remove_stamps(tree: Any) -> None:
@@ -100,8 +130,18 @@ def remove_stamps(tree: Any) -> None:
             delattr(module, _PATH_ATTRIBUTE)
 
 
+def _anchor_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """A module's first floating array, if it has one, with its path inside the module."""
+    if _nnx_graph.is_node(module):
+        leaves = ((path, x.get_raw_value()) for path, x in _nnx_graph.walk(module) if is_nnx_variable(x))
+    else:
+        leaves = ((path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(module))
+    arrays = ((path, x) for path, x in leaves if isinstance(x, jax.Array) and is_inexact_array(x) and x.ndim)
+    return itertools.islice(arrays, 1)
+
+
 def _modules_under(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    bases = module_base_classes()
+    bases = tuple(adapter.package.Module for adapter in _NAMED_BY_POSITION if adapter.is_imported)
     if isinstance(tree, bases):
         if _nnx_graph.is_node(tree):
             yield from ((paths.join(prefix, p), x) for p, x in _nnx_graph.walk(tree) if isinstance(x, bases))

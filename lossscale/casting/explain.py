@@ -1,0 +1,196 @@
+"""`explain`: what autocast would do with each matmul of a function, and why."""
+
+import collections
+import dataclasses
+import html
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from lossscale import _frames
+from lossscale._checks import check_callable
+from lossscale._nnx_graph import is_node
+from lossscale._trees import is_narrow, take_leaves
+from lossscale.casting import paths, primitives
+from lossscale.casting.graph import Body, Node
+from lossscale.casting.interpreter import Study
+from lossscale.casting.policy import Policy
+from lossscale.casting.settings import Settings
+from lossscale.casting.transform import trace_call
+
+_HEADER = ("module or line", "matmuls", "dtype", "FLOPs", "reason")
+_RIGHT_ALIGNED = (1, 3)
+
+
+class Row(NamedTuple):
+    """The matmuls of one module or line, or of its repeats in several layers, that run alike.
+
+    Attributes:
+        place: A module's path, with `*` for the numbers in which repeats differ, or a "file:line".
+        matmuls: How many there are in the forward pass, counting each step of a scan.
+        dtype: The type of their operands.
+        share: Their part of the forward pass's matmul FLOPs, from 0 to 1.
+    """
+
+    place: str
+    matmuls: int
+    dtype: str
+    share: float
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The result of `explain`. Print it, or end a notebook cell with it.
+
+    Attributes:
+        rows: In the order in which they first run.
+        narrowed_share: The part of the matmul FLOPs whose operands are narrower than float32, from 0 to 1.
+    """
+
+    rows: tuple[Row, ...]
+    narrowed_share: float
+
+    def _summary(self) -> str:
+        if not self.rows:
+            return "The function has no matmul or convolution, so there is nothing to narrow."
+        return f"{_percent(self.narrowed_share)} of matmul FLOPs are narrowed."
+
+    def _table(self) -> list[tuple[str, ...]]:
+        cells = [(row.place, str(row.matmuls), row.dtype, _percent(row.share), row.reason) for row in self.rows]
+        return [_HEADER, *cells] if cells else []
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+
+        def pad(index: int, cell: str) -> str:
+            return cell.rjust(widths[index]) if index in _RIGHT_ALIGNED else cell.ljust(widths[index])
+
+        lines = ["  ".join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in table]
+        return "\n".join([*lines, self._summary()])
+
+    def _repr_html_(self) -> str:
+        def cell(tag: str, index: int, text: str) -> str:
+            style = f"padding:2px 10px;text-align:{'right' if index in _RIGHT_ALIGNED else 'left'}"
+            return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
+
+        rows = (
+            "".join(cell("td" if number else "th", index, text) for index, text in enumerate(row))
+            for number, row in enumerate(self._table())
+        )
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table><p><b>{self._summary()}</b></p></div>'
+
+
+def explain(fn: Callable[..., Any], *args: Any, policy: str | Policy = "mixed_float16", **settings: Any) -> Explanation:
+    """Says in which dtype `autocast` would run each matmul and convolution of `fn(*args)`, and why.
+
+    It only traces, so it also serves a model that does not fit the machine.
+
+    Args:
+        fn: Your float32 function, not yet autocast.
+        *args: Its arguments. Any array may be a `jax.ShapeDtypeStruct`.
+        policy: As for `autocast`.
+        **settings: Any other keyword of `autocast`.
+
+    Returns:
+        An `Explanation`, which prints as a table.
+
+    Examples:
+        >>> def model(w, x):
+        ...     with jax.named_scope("body"):
+        ...         x = x @ w @ w @ w
+        ...     with jax.named_scope("head"):
+        ...         return x @ w
+        >>> square = jax.ShapeDtypeStruct((8192, 8192), "float32")
+        >>> explain(model, square, square, deny="head")
+        module or line  matmuls  dtype    FLOPs  reason
+        body                  3  float16  75.0%  narrowed
+        head                  1  float32  25.0%  denied, or in full_precision()
+        75.0% of matmul FLOPs are narrowed.
+    """
+    check_callable(fn)
+    checked = Settings.of(policy, **settings)
+    explanations = []
+    # Only what holds a placeholder is rebuilt, so that NNX modules keep the parts that they share.
+    shapes, rest = take_leaves((fn, args), _is_placeholder, is_leaf=lambda x: is_node(x) and not _has_placeholder(x))
+
+    def trace_only(arrays: list[Any]) -> None:
+        traced_fn, traced_args = rest.fill(arrays)
+        traced = trace_call(traced_fn, traced_args, {}, checked, locate=True, quiet=not checked.narrows)
+        explanations.append(_explanation(traced.study))
+
+    jax.eval_shape(trace_only, shapes)
+    return explanations[0]
+
+
+def _is_placeholder(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _has_placeholder(tree: Any) -> bool:
+    return any(map(_is_placeholder, jax.tree.leaves(tree)))
+
+
+class _Matmul(NamedTuple):
+    place: str
+    repeats: int
+    flops: int
+
+
+def _explanation(study: Study) -> Explanation:
+    groups: dict[tuple[str, Any, str], list[_Matmul]] = collections.defaultdict(list)
+    for node, line, repeats in _matmuls(study.flow.graph.body, "", 1):
+        decision = study.decisions.get(node) if node in study.flow.narrowed else None
+        dtype = decision.operands[0] if decision else node.inputs[0].dtype
+        reason = (decision and decision.reason) or study.verdicts[node]
+        place = node.region.path or os.path.basename(line) or "(top level)"
+        family = paths.without_numbers(place) if node.region.path else place
+        groups[family, dtype, reason.value].append(_Matmul(place, repeats, repeats * _flops(node)))
+    total = max(sum(matmul.flops for group in groups.values() for matmul in group), 1)
+    shares = {key: sum(matmul.flops for matmul in group) / total for key, group in groups.items()}
+    rows = (
+        Row(_folded([x.place for x in group]), sum(x.repeats for x in group), str(key[1]), shares[key], key[2])
+        for key, group in groups.items()
+    )
+    return Explanation(tuple(rows), sum(share for (_, dtype, _), share in shares.items() if is_narrow(dtype)))
+
+
+def _matmuls(body: Body, callers_line: str, repeats: int) -> Iterator[tuple[Node, str, int]]:
+    """Each matmul with its line and how often it runs. A while loop counts as one step."""
+    for node in body.nodes:
+        line = _frames.user_line(node.source) or callers_line
+        if node.is_matmul or primitives.is_unreadable_matmul(node.equation):
+            yield node, line, repeats
+        for inner in node.bodies:
+            yield from _matmuls(inner, line, repeats * _runs_of_body(node))
+
+
+def _runs_of_body(node: Node) -> int:
+    params = node.equation.params
+    if node.name == "shard_map":
+        return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    if node.name == "pallas_call":
+        return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
+    return params["length"] if node.name == "scan" else 1
+
+
+def _flops(node: Node) -> int:
+    if not node.is_matmul:
+        return 0
+    length = primitives.contraction_length(node.name, node.equation.params, *(x.shape for x in node.inputs[:2]))
+    return 2 * math.prod(node.outputs[0].shape) * length
+
+
+def _folded(places: list[str]) -> str:
+    """One name for paths that differ only in their numbers."""
+    parts = zip(*(place.split("/") for place in places), strict=True)
+    return "/".join(part[0] if len(set(part)) == 1 else paths.without_numbers(part[0]) for part in parts)
+
+
+def _percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"

@@ -1,0 +1,250 @@
+"""Turning the decisions for one body into steps, and running them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+
+from lossscale import _jaxprs
+from lossscale.casting import nested, primitives
+from lossscale.casting.builder import Builder
+from lossscale.casting.decide import Decision, Lowering
+from lossscale.casting.derivatives import as_result_of, as_softmax_of, pinned, with_narrow_gradient
+from lossscale.casting.flow import Flow, softmax_of
+from lossscale.casting.graph import FLOAT32, Body, Node, Tensor
+from lossscale.casting.matmul import add_matmul
+from lossscale.casting.recompute import run_with_recomputation
+from lossscale.casting.steps import Backward, Value, run_in_order, structure
+
+# Up to this many gradients of one value may be added up in half precision, as for a query, a key and a value.
+_FEW_USES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Decided:
+    """A graph's decisions, and what else the plans of all its bodies need.
+
+    Attributes:
+        locate: Every operation keeps its own line of the user's code, at some cost in tracing time.
+        caster_of: Gives the autocast for a node's derivative rules, which JAX traces late.
+    """
+
+    flow: Flow
+    decisions: dict[Node, Decision]
+    locate: bool
+    caster_of: Callable[[Node], nested.Caster]
+
+
+class Plan:
+    """The steps of one body.
+
+    Attributes:
+        requests: For each narrow copy that it wants from its caller, the input's position and the type.
+        copies: The values that receive those copies. They come before the other inputs.
+    """
+
+    def __init__(
+        self,
+        decided: Decided,
+        body: Body,
+        input_dtypes: Sequence[Any],
+        output_dtypes: Sequence[Any],
+        *,
+        recompute: bool,
+        offered: Sequence[int] = (),
+    ) -> None:
+        """The caller can give narrow copies of the inputs at the `offered` positions."""
+        self.decided, self.program, self.recompute = decided, body.program, recompute
+        self.builder = Builder(source_info_util.new_source_info(), decided.locate)
+        self.requests: dict[tuple[int, Any], tuple[Value, ...]] = {}
+        self.copies: list[Value] = []
+        self.inputs = [self._new_value(x, dtype) for x, dtype in zip(body.inputs, input_dtypes, strict=True)]
+        for position in offered:
+            self.inputs[position].narrow_copy = functools.partial(self._request_copy, position)
+        self.values = dict(zip(body.inputs, self.inputs, strict=True))
+        for node in body.nodes:
+            self._add_node(node, decided.decisions[node])
+        self.builder.source, self.builder.in_attention = source_info_util.new_source_info(), False
+        self.outputs = self._cast_all(body.outputs, output_dtypes)
+
+    def run(self, *arrays: Any) -> list[Any]:
+        for value, array in zip([*self.copies, *self.inputs], arrays, strict=True):
+            value.array = array
+        if self.recompute:
+            run_with_recomputation(self.builder.steps, self.outputs, share=not self.decided.locate)
+        else:
+            run_in_order(self.builder.steps)
+        results = [jnp.asarray(value.array) if value.is_constant else value.array for value in self.outputs]
+        # Values refer to each other in circles, which would keep their arrays alive until a garbage collection.
+        for value in [*self.copies, *self.inputs, *(x for step in self.builder.steps for x in step.outputs)]:
+            value.array = None
+        return results
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for plans of one program that do the same."""
+        steps = self.builder.steps
+        scopes = tuple(step.source.name_stack.stack for step in steps)
+        layer_ends = tuple(value.ends_layer for step in steps for value in step.outputs)
+        inputs = [*self.copies, *self.inputs]
+        return structure(steps, inputs, self.outputs), scopes, layer_ends, self.recompute, self.decided.locate
+
+    def _request_copy(self, position: int, dtype: Any) -> tuple[Value, ...]:
+        return self.requests.setdefault((position, dtype), (Value(FLOAT32, dtype),))
+
+    def _new_value(self, tensor: Tensor, dtype: Any) -> Value:
+        return Value(tensor.dtype, dtype, has_many_uses=len(tensor.users) > _FEW_USES)
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        if tensor not in self.values:
+            is_scalar = not tensor.shape and tensor.dtype is not None and not isinstance(tensor.constant, jax.Array)
+            self.values[tensor] = Value(tensor.dtype, tensor.dtype, is_scalar, tensor.constant)
+        return self.values[tensor]
+
+    def _cast_all(self, tensors: Sequence[Tensor], dtypes: Sequence[Any], saturated: Sequence[int] = ()) -> list[Value]:
+        pairs = enumerate(zip(tensors, dtypes, strict=True))
+        return [self.builder.cast(self._value_of(x), dtype, saturate=i in saturated) for i, (x, dtype) in pairs]
+
+    def _add_node(self, node: Node, decision: Decision) -> None:
+        builder, flow = self.builder, self.decided.flow
+        builder.source, builder.in_attention = node.source, node in flow.attention
+        results: Sequence[Value]
+        if decision.lowering is Lowering.MATMUL:
+            results = [add_matmul(builder, node, decision, list(map(self._value_of, node.inputs)), flow)]
+        elif decision.lowering is Lowering.ENTERED:
+            results = self._add_nested(node, decision)
+        elif decision.lowering is Lowering.SOFTMAX:
+            results = [self._add_softmax(node, decision)]
+        elif decision.lowering is Lowering.NARROW_GATHER:
+            results = [self._add_narrow_gather(node, decision)]
+        else:
+            results = self._add_operation(node, decision)
+        for tensor, result, dtype in zip(node.outputs, results, decision.held, strict=True):
+            value = result
+            if result.dtype != dtype:
+                value = builder.apply(pinned, (), [builder.cast(result, dtype)], dtype, Backward.SAVED)
+            elif decision.gradient is not None:
+                value = builder.apply(with_narrow_gradient, (decision.gradient,), [result], dtype, Backward.LINEAR)
+            value.has_many_uses = len(tensor.users) > _FEW_USES
+            value.ends_layer = self.recompute and tensor in flow.layer_ends
+            self.values.setdefault(tensor, value)  # a call may return one of its operands
+
+    def _add_operation(self, node: Node, decision: Decision) -> Sequence[Value]:
+        operands = self._cast_all(node.inputs, decision.operands, decision.saturated)
+        results = self._bind(node, operands, decision.results)
+        if node.name in primitives.COPIES and operands[0].narrow_copy:
+            repeat = functools.cache(functools.partial(self._repeat_on_copy, node, operands))
+            for index, result in enumerate(results):
+                result.narrow_copy = lambda dtype, index=index: repeat(dtype)[index]
+        return results
+
+    def _add_narrow_gather(self, node: Node, decision: Decision) -> Value:
+        """Only matmuls use the result, and they take its narrow copy. The float32 value only carries the gradient."""
+        operands = self._cast_all(node.inputs, decision.operands)
+        (copy,) = self._repeat_on_copy(node, operands, decision.format)
+        operation, key = as_result_of(node.equation), ("gathered", _operation_key(node.equation))
+        (result,) = self.builder.add(operation, key, [*operands, *copy], [Value(FLOAT32, FLOAT32)], Backward.LINEAR)
+        result.narrow_copy = lambda _: copy
+        return result
+
+    def _repeat_on_copy(self, node: Node, operands: Sequence[Value], dtype: Any) -> list[tuple[Value, ...]]:
+        copy, *scalars = self.builder.copy_of(operands[0], dtype)
+        results = self._bind(node, [copy, *operands[1:]], [copy.dtype] * len(node.outputs))
+        return [(result, *scalars) for result in results]
+
+    def _bind(self, node: Node, operands: Sequence[Value], dtypes: Sequence[Any]) -> Sequence[Value]:
+        equation, backward = node.equation, _backward_of(node)
+        changed = {"new_dtype": dtypes[0]} if node.name == "convert_element_type" and dtypes[0] is not None else {}
+        key = (id(equation) if backward is Backward.OWN_RULES else _operation_key(equation), *changed.values())
+        results = [Value(tensor.dtype, dtype) for tensor, dtype in zip(node.outputs, dtypes, strict=True)]
+        return self.builder.add(functools.partial(_bind, equation, changed), key, operands, results, backward)
+
+    def _add_softmax(self, node: Node, decision: Decision) -> Value:
+        softmax, (dtype,) = softmax_of(node), decision.held
+        assert softmax is not None
+        (wide,) = self._add_operation(node, decision)
+        narrow = self.builder.apply(pinned, (), [self.builder.cast(wide, dtype)], dtype, Backward.SAVED)
+        (logits,) = self._cast_all([softmax.logits], [FLOAT32])
+        return self.builder.apply(as_softmax_of, (softmax.axes,), [narrow, logits], dtype, Backward.LINEAR)
+
+    def _add_nested(self, node: Node, decision: Decision) -> Sequence[Value]:
+        operands = self._cast_all(node.inputs, decision.operands)
+        offered = self._operands_with_copies(node, operands)
+        plans, requests = [], []
+        for body in node.bodies:
+            positions = (
+                _jaxprs.operand_positions(node.equation, body.program) if node.entries or node.shares_tensors else []
+            )
+            gives_results = bool(positions or node.entries) and not (node.name == "while" and body is node.bodies[1])
+            plan = Plan(
+                self.decided,
+                body,
+                [decision.operands[i] for i in positions] or [tensor.dtype for tensor in body.inputs],
+                decision.results if gives_results or node.shares_tensors else [x.dtype for x in body.outputs],
+                recompute=self.recompute and nested.may_recompute_inside(node.equation),
+                offered=[index for index, position in enumerate(positions) if gives_results and position in offered],
+            )
+            plans.append(plan)
+            requests.append({(positions[index], dtype): values for (index, dtype), values in plan.requests.items()})
+        wanted = {request: self.builder.copy_of(operands[request[0]], request[1]) for x in requests for request in x}
+        for plan, own in zip(plans[: 1 if node.name == "while" else None], requests, strict=False):
+            unused = {request: [Value(x.traced_dtype, x.dtype) for x in copy] for request, copy in wanted.items()}
+            plan.copies = [value for request in wanted for value in own.get(request, unused[request])]
+        copies = [value for copy in wanted.values() for value in copy]
+        copied = [None if part else position for (position, _), copy in wanted.items() for part in range(len(copy))]
+        caster = self.decided.caster_of(node) if node.name in nested.HAVE_RULES else None
+        call = nested.Call(node.equation, plans, copied, caster)
+        results = [Value(tensor.dtype, dtype) for tensor, dtype in zip(node.outputs, decision.results, strict=True)]
+        key = (id(node.equation), *(plan.key for plan in plans), *copied, caster)
+        operation = functools.partial(nested.rebuild, call)
+        return self.builder.add(operation, key, [*copies, *operands], results, Backward.OWN_RULES)
+
+    def _operands_with_copies(self, node: Node, operands: Sequence[Value]) -> set[int]:
+        """The operands that are better narrowed outside the node than inside it."""
+        if node.name not in nested.TAKE_COPIES:
+            return set()
+        chosen = {position for position, value in enumerate(operands) if value.narrow_copy}
+        if node.name == "shard_map":  # it may gather them on the way in
+            chosen.update(i for i, tensor in enumerate(node.inputs) if not self.decided.flow.is_computed(tensor))
+        elif node.name in primitives.LOOPS:
+            in_body = _jaxprs.loop_operands(node.equation)
+            positions = _jaxprs.operand_positions(node.equation, node.bodies[0].program)
+            chosen.update(positions[index] for index in in_body.constant)
+            chosen.difference_update(positions[index] for index in in_body.carried)
+        return {i for i in chosen if node.inputs[i].is_float32 and node.inputs[i].shape and not operands[i].is_narrowed}
+
+
+def _bind(equation: Any, changed_params: dict[str, Any], *inputs: Any) -> list[Any]:
+    return _jaxprs.bind(equation, inputs, **changed_params)
+
+
+def _backward_of(node: Node) -> Backward:
+    if node.equation.effects or node.region.decided:
+        return Backward.OWN_RULES
+    if node.name in primitives.LINEAR - primitives.REDUCTIONS:
+        return Backward.LINEAR
+    if node.name in primitives.REDUCTIONS or node.is_matmul:
+        return Backward.SAVED
+    if node.name in primitives.CHEAP or primitives.is_jax_activation(node.equation):
+        return Backward.RECOMPUTED
+    # Random numbers and indices have no derivative, so saving them is all that a checkpoint has to do.
+    takes_floats = any(tensor.shape and _is_floating(tensor) for tensor in node.inputs)
+    has_derivative = takes_floats and any(map(_is_floating, node.outputs))
+    return Backward.OWN_RULES if has_derivative or node.uses_any(primitives.CUSTOM_CALLS) else Backward.SAVED
+
+
+def _is_floating(tensor: Tensor) -> bool:
+    return tensor.dtype is None or jnp.issubdtype(tensor.dtype, jnp.inexact)
+
+
+def _operation_key(equation: Any) -> Hashable:
+    if not primitives.is_jax_activation(equation):
+        return (equation.primitive, *equation.params.items(), equation.ctx)
+    # Each call has a program and a rule of its own, but JAX's functions differ only in name and in their axes.
+    body = equation.params["call_jaxpr"]
+    axes = tuple(inner.params.get("axes") for inner in _jaxprs.equations(body))
+    return (_jaxprs.open_up(body)[0].debug_info.func_src_info, axes, equation.ctx)
