@@ -1,6 +1,6 @@
 """The models on which autocast is compared with writing `dtype=` by hand. Each maps a batch to its loss."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -68,11 +68,12 @@ class FeedForward(nn.Module):
 class Stack(LanguageModel):
     """Layers under scan and remat, as large language models are written."""
 
+    unroll: int = 1
+
     @nn.compact
     def __call__(self, tokens):
-        stack = nn.scan(
-            nn.remat(FeedForward), variable_axes={"params": 0}, split_rngs={"params": True}, length=self.layers
-        )
+        axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        stack = nn.scan(nn.remat(FeedForward), length=self.layers, unroll=self.unroll, **axes)
         return self.next_token_loss(stack(self.dtype)(self.embed(tokens), None)[0], tokens)
 
 
@@ -130,16 +131,17 @@ class Denoiser(nn.Module):
 
 
 class Case(NamedTuple):
-    """`build(dtype)` gives the model; None is the unedited float32 one."""
+    """An unedited float32 model, and the shape of its batch."""
 
-    build: Callable[[Any], nn.Module]
+    model: nn.Module
     batch: jax.ShapeDtypeStruct
 
-    def loss_fn(self, dtype=None):
-        return lambda variables, batch: self.build(dtype).apply(variables, batch, mutable=["batch_stats"])
+    def loss_fn(self, **changes):
+        """`dtype=jnp.float16` gives the model as it is written by hand."""
+        return functools.partial(self.model.clone(**changes).apply, mutable=["batch_stats"])
 
     def init(self, batch):
-        return self.build(None).init(jax.random.key(0), batch)
+        return self.model.init(jax.random.key(0), batch)
 
 
 def tokens(*shape):
@@ -151,11 +153,11 @@ def images(*shape):
 
 
 CASES = {
-    "GPT": Case(lambda dtype: Transformer(2, 1024, dtype=dtype), tokens(32, 256)),
-    "Llama": Case(lambda dtype: Llama(2, 2048, dtype), tokens(8, 1024)),
-    "ResNet": Case(Bottlenecks, images(64, 224, 224, 3)),
-    "Stack": Case(lambda dtype: Stack(12, 1024, dtype), tokens(32, 1024)),
-    "Encoder": Case(lambda dtype: Encoder(2, 1024, dtype), tokens(32, 256)),
-    "Denoiser": Case(lambda dtype: Denoiser(dtype=dtype), images(64, 64, 64, 4)),
+    "GPT": Case(Transformer(2, 1024), tokens(32, 256)),
+    "Llama": Case(Llama(2, 2048), tokens(8, 1024)),
+    "ResNet": Case(Bottlenecks(), images(64, 224, 224, 3)),
+    "Stack": Case(Stack(12, 1024), tokens(32, 1024)),
+    "Encoder": Case(Encoder(2, 1024), tokens(32, 256)),
+    "Denoiser": Case(Denoiser(), images(64, 64, 64, 4)),
 }
-WIDE_GPT = Case(lambda dtype: Transformer(1, 4096, dtype=dtype), tokens(32, 256))
+WIDE_GPT = Case(Transformer(1, 4096), tokens(32, 256))

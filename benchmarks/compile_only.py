@@ -18,10 +18,10 @@ os.environ.update(
 )
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import topologies
 
-from benchmarks import models
+from benchmarks import models, precisions, roofline
+from benchmarks.architectures import CASES, WIDE_GPT, Stack
 from benchmarks.guards import CHECKS, OPTIMIZERS, guards
 from benchmarks.measure import megabytes, print_table
 
@@ -59,11 +59,15 @@ def find_device(target):
     return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1").devices[0]
 
 
-def counts(device, fn, *args, **jit_options):
-    """A row of figures for one program."""
+def compile_for(device, fn, *args, **jit_options):
     sharding = jax.sharding.SingleDeviceSharding(device)
     args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
-    compiled = jax.jit(fn, **jit_options).lower(*args).compile()
+    return jax.jit(fn, **jit_options).lower(*args).compile()
+
+
+def counts(device, fn, *args, **jit_options):
+    """A row of figures for one program."""
+    compiled = compile_for(device, fn, *args, **jit_options)
     text = compiled.as_text()
     fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
     outside_fusions = "".join(part for part in text.split("\n\n") if part.split(" ", 1)[0] not in fused)
@@ -104,26 +108,77 @@ def compile_step(device):
         yield f"whole float16 step, {title}", guard_rows(device, OPTIMIZERS["AdamW"], params, train, batch)
 
 
-def compile_autocast(device):
-    tokens = jnp.zeros((32, 256), jnp.int32)
-    params = jax.eval_shape(models.Transformer(4, 512).init, jax.random.key(0), tokens)
-    rows = [[name, *counts(device, jax.grad(fn), params, tokens)] for name, fn in models.precisions(4, 512).items()]
-    yield "gradient of a transformer, 4 layers of width 512, 32 x 256 tokens", rows
+def compile_autocast(device, options):
+    is_tpu = device.platform == "tpu"
+    measure, ways = (tpu_cost if is_tpu else h100_cost), precisions.of_autocast("bfloat16" if is_tpu else "float16")
+    for name in options.models:
+        yield name, {label: measure(device, CASES[name], way) for label, way in ways.items()}
 
 
-CASES = {"update": compile_update, "step": compile_step, "autocast": compile_autocast}
+def compile_scaling(device, _):
+    if device.platform != "tpu":
+        ways = precisions.of_scaling()
+        yield "GPT at width 4096", {label: h100_cost(device, WIDE_GPT, way) for label, way in ways.items()}
+
+
+def compile_gradient(device, case, way):
+    loss_fn, init = way(case)
+    step = jax.value_and_grad(loss_fn, has_aux=True)
+    return compile_for(device, step, jax.eval_shape(init, case.batch), case.batch)
+
+
+def h100_cost(device, case, way):
+    """Modelled milliseconds, temporary bytes, and the share of matmul arithmetic that has 1-byte operands."""
+    compiled = compile_gradient(device, case, way)
+    kernels = roofline.kernels(compiled.as_text())
+    flops = collections.Counter()
+    for kernel in kernels:
+        flops[kernel.item_size] += kernel.flops * kernel.launches
+    milliseconds = 1e3 * sum(kernel.seconds for kernel in kernels)
+    return milliseconds, compiled.memory_analysis().temp_size_in_bytes, flops[1] / flops.total()
+
+
+def tpu_cost(device, case, way):
+    """The megabytes that XLA says are accessed, temporary bytes, and no float8."""
+    compiled = compile_gradient(device, case, way)
+    accessed = compiled.cost_analysis()["bytes accessed"]
+    if isinstance(case.model, Stack):
+        # XLA counts a loop's body once. Unrolling it twice shows what one more step costs.
+        unrolled = compile_gradient(device, case._replace(model=case.model.clone(unroll=2)), way)
+        accessed += (case.model.layers - 1) * (unrolled.cost_analysis()["bytes accessed"] - accessed)
+    return accessed / 1e6, compiled.memory_analysis().temp_size_in_bytes, 0
+
+
+def print_costs(target, title, costs):
+    """Each way of computing, beside the first, which is the hand-written model."""
+    base_cost, base_memory, _ = next(iter(costs.values()))
+    rows = []
+    for label, (cost, memory, share) in costs.items():
+        memory_cells = [megabytes(memory), f"{memory / base_memory:.3f}"]
+        rows.append([label, f"{cost:.2f}", f"{cost / base_cost:.3f}", *memory_cells, f"{share:.0%}"])
+    header = ["", "MB accessed" if target == "tpu" else "Modelled ms", "Ratio", "Temporary memory", "Ratio", "Float8"]
+    print_table(f"{target}: value and gradient of {title}", header, rows)
+
+
+GUARD_CASES = {"update": compile_update, "step": compile_step}
+COST_CASES = {"autocast": compile_autocast, "scaling": compile_scaling}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=["h100", "tpu"])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=GUARD_CASES | COST_CASES, default=[*GUARD_CASES, *COST_CASES])
+    precisions.add_options(parser)
     options = parser.parse_args()
     device = find_device(options.target)
     print(f"Compiler counts for {options.target}, jax {jax.__version__}. Nothing was run or timed.")
     for case in options.cases:
-        for title, rows in CASES[case](device):
-            print_table(f"{options.target}: {title}", HEADER, rows)
+        if case in COST_CASES:
+            for title, costs in COST_CASES[case](device, options):
+                print_costs(options.target, title, costs)
+        else:
+            for title, rows in GUARD_CASES[case](device):
+                print_table(f"{options.target}: {title}", HEADER, rows)
 
 
 if __name__ == "__main__":

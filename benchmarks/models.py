@@ -1,5 +1,6 @@
 """The models and parameter trees that the benchmarks run."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -7,19 +8,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import lossscale as ls
-
 
 class Block(nn.Module):
     dtype: Any
+    dot_general_cls: Any = None
 
     @nn.compact
     def __call__(self, x, mask):
-        width = x.shape[-1]
-        attention = nn.MultiHeadDotProductAttention(num_heads=max(width // 64, 1), dtype=self.dtype)
+        width, dot = x.shape[-1], self.dot_general_cls
+        attention = nn.MultiHeadDotProductAttention(
+            num_heads=max(width // 64, 1), dtype=self.dtype, qkv_dot_general_cls=dot, out_dot_general_cls=dot
+        )
+        dense = functools.partial(nn.Dense, dtype=self.dtype, dot_general_cls=dot)
         x += attention(nn.LayerNorm(dtype=self.dtype)(x), mask=mask)
-        hidden = nn.Dense(4 * width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
-        return x + nn.Dense(width, dtype=self.dtype)(nn.gelu(hidden))
+        hidden = dense(4 * width)(nn.LayerNorm(dtype=self.dtype)(x))
+        return x + dense(width)(nn.gelu(hidden))
 
 
 class Transformer(nn.Module):
@@ -29,13 +32,14 @@ class Transformer(nn.Module):
     width: int
     vocabulary: int = 1024
     dtype: Any = None
+    dot_general_cls: Any = None
 
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens)
         mask = nn.make_causal_mask(tokens[:1], dtype=bool)
         for _ in range(self.layers):
-            x = Block(self.dtype)(x, mask)
+            x = Block(self.dtype, self.dot_general_cls)(x, mask)
         logits = nn.Dense(self.vocabulary, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
         targets = jnp.roll(tokens, -1, axis=1)
         return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets).mean()
@@ -76,18 +80,6 @@ def tree_shapes(name):
     layer = [*matrices, *(shape[1:] for shape in matrices), *[(d,)] * 4]
     shapes = [(vocabulary, d), (1024, d), (d,), (d,), *layer * layers]
     return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-
-
-def precisions(layers, width):
-    """The transformer's loss function in each way of computing it."""
-    plain = Transformer(layers, width).apply
-    return {
-        "float32": plain,
-        "hand-written float16": Transformer(layers, width, dtype=jnp.float16).apply,
-        "autocast O1": ls.autocast(plain),
-        "autocast O1, recompute=False": ls.autocast(plain, recompute=False),
-        "autocast O2": ls.autocast(plain, level="O2"),
-    }
 
 
 def training_cases():

@@ -1,17 +1,19 @@
-"""Time lossscale beside jmp, Flax's DynamicScale, optax.apply_if_finite and no guard, on the back end present."""
+"""Time the guard and autocast beside their peers, on the back end present."""
 
 import argparse
 import functools
 import os
 import platform
+import timeit
 from importlib import metadata
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 import lossscale as ls
-from benchmarks import models
+from benchmarks import architectures, models, precisions
 from benchmarks.guards import CHECKS, OPTIMIZERS, guards
 from benchmarks.measure import compile_timed, median_seconds, megabytes, print_table
 
@@ -91,28 +93,62 @@ def bench_step(options):
         race(f"Whole float16 step, {title}", OPTIMIZERS["AdamW"], params, train, batch, 4 * options.seconds)
 
 
-def bench_autocast(options):
+def bench_tracing(_):
     tokens = jnp.zeros((32, 256), jnp.int32)
+    wraps = {"float32": lambda fn: fn, **{x: functools.partial(ls.autocast, level=x) for x in ("O1", "O2")}}
     rows = []
-    for layers in (6, 12, 24):
+    for layers in (12, 40, 120):
         model = models.Transformer(layers, 512)
         params = jax.eval_shape(model.init, jax.random.key(0), tokens)
 
         def trace_gradient(wrap, model=model, params=params):
             jax.make_jaxpr(jax.grad(wrap(lambda params: model.apply(params, tokens))))(params)
 
-        wraps = {"plain": lambda fn: fn, "autocast": ls.autocast}
-        calls = {name: functools.partial(trace_gradient, wrap) for name, wrap in wraps.items()}
-        plain, cast = median_seconds(calls, options.seconds / 4, burst=1).values()
-        rows.append([layers, f"{plain:.2f} s", f"{cast:.2f} s", f"{cast / plain:.2f}"])
-    print_table("Tracing a transformer's gradient", ["Layers", "Plain", "Autocast O1", "Ratio"], rows)
+        calls = [functools.partial(trace_gradient, wrap) for wrap in wraps.values()]
+        seconds = [min(timeit.repeat(call, "gc.enable()", number=1, repeat=2)) for call in calls]
+        rows.append([layers, *(f"{time:.2f} s ({time / seconds[0]:.2f})" for time in seconds)])
+    print_table("Tracing a transformer's gradient, best of two", ["Layers", *wraps], rows)
 
-    params = jax.eval_shape(models.Transformer(4, 512).init, jax.random.key(0), tokens)
+
+def time_gradients(title, case, ways, budget):
+    if jax.default_backend() == "cpu":
+        print(f"\n{title} is sized for an accelerator, and there is none. make bench-compile models its cost.")
+        return
+    batch, programs, calls = precisions.random_batch(case), {}, {}
+    for label, way in ways.items():
+        loss_fn, init = way(case)
+        variables = jax.jit(init)(batch)
+        programs[label] = compile_timed(jax.value_and_grad(loss_fn, has_aux=True), variables, batch)
+        calls[label] = functools.partial(programs[label][0], variables, batch)
+    report(f"Value and gradient of {title}", median_seconds(calls, budget), programs)
+
+
+def bench_autocast(options):
+    ways = precisions.of_autocast("bfloat16" if jax.default_backend() == "tpu" else "float16")
+    for name in options.models:
+        time_gradients(name, architectures.CASES[name], ways, options.seconds)
+
+
+def bench_scaling(options):
+    time_gradients("GPT at width 4096", architectures.WIDE_GPT, precisions.of_scaling(), options.seconds)
+
+
+def bench_accuracy(_):
+    """Each way's gradient error on a small GPT. Flax's layers first see the batch 20 times, to learn their scales."""
+    case = architectures.Case(models.Transformer(2, 256), architectures.tokens(8, 128))
+    batch = precisions.random_batch(case)
+    params = jax.jit(case.init)(batch)["params"]
+    exact, _ = ravel_pytree(jax.jit(jax.grad(case.loss_fn(), has_aux=True))({"params": params}, batch)[0])
     rows = []
-    for name, loss_fn in models.precisions(4, 512).items():
-        kept = jax.eval_shape(lambda p, fn=loss_fn: jax.vjp(lambda p: fn(p, tokens), p)[1], params)
-        rows.append([name, megabytes(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept)))])
-    print_table("What the backward pass keeps, before XLA optimises it", ["", "Residuals"], rows)
+    for label, way in precisions.of_scaling().items():
+        loss_fn, init = way(case)
+        variables, gradient = {**jax.jit(init)(batch), "params": params}, jax.jit(jax.grad(loss_fn, has_aux=True))
+        for _ in range(20 if len(variables) > 1 else 1):
+            grads, _ = gradient(variables, batch)
+            variables = {**grads, "params": params}
+        error = jnp.linalg.norm(ravel_pytree(grads["params"])[0] - exact) / jnp.linalg.norm(exact)
+        rows.append([label, f"{error:.2%}"])
+    print_table("Gradient error of GPT at width 256, from float32's", ["", "Relative L2 error"], rows)
 
 
 CASES = {
@@ -121,7 +157,10 @@ CASES = {
     "clipped": bench_clipped,
     "step": bench_step,
     "eager": bench_eager,
+    "tracing": bench_tracing,
     "autocast": bench_autocast,
+    "scaling": bench_scaling,
+    "accuracy": bench_accuracy,
 }
 
 
@@ -131,6 +170,7 @@ def main():
     parser.add_argument("--trees", nargs="+", choices=models.TREES, default=list(models.TREES), metavar="NAME")
     parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
     parser.add_argument("--all-peers", action="store_true", help="also at 1,500 leaves, where they compile slowly")
+    precisions.add_options(parser)
     options = parser.parse_args()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jmp"))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")

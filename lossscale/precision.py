@@ -74,12 +74,14 @@ def mixed_precision(
     enabled: bool = True,
     recompute: bool = True,
     overrides: Overrides = None,
+    scaling: str | None = None,
+    reduce_dtype: Any = None,
 ) -> MixedPrecision:
     """Bundles a policy, autocast and a scaler, so that one argument chooses the precision of a run.
 
-    `scaler="auto"` is dynamic where something runs in float16, and no-op otherwise. With `enabled=False`
-    nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit. The other
-    arguments are those of `autocast`.
+    `scaler="auto"` is dynamic where something runs in unscaled float16, and no-op otherwise. With
+    `enabled=False` nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit.
+    The other arguments are those of `autocast`.
 
     Examples:
         >>> amp = mixed_precision("mixed_float16")
@@ -90,10 +92,17 @@ def mixed_precision(
         (0.5, 'float32', 32768.0)
     """
     settings = Settings.of(
-        policy, level=level, allow=allow, deny=deny, enabled=enabled, recompute=recompute, overrides=overrides
+        policy,
+        level=level,
+        allow=allow,
+        deny=deny,
+        enabled=enabled,
+        recompute=recompute,
+        overrides=overrides,
+        scaling=scaling,
+        reduce_dtype=reduce_dtype,
     )
     if isinstance(scaler, str) and scaler == "auto":
-        computes_float16 = jnp.dtype(jnp.float16) in settings.compute_dtypes
-        scaler = "dynamic" if computes_float16 or settings.policy.param_dtype == jnp.float16 else None
+        scaler = "dynamic" if settings.needs_loss_scale or settings.policy.param_dtype == jnp.float16 else None
     chosen = as_scaler(scaler)
     return MixedPrecision(settings, chosen if settings.enabled else noop())

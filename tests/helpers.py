@@ -67,3 +67,14 @@ def cosine(first, second):
 
 def normal(seed, *shape):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def relative_error(actual, expected):
+    """The L2 distance between two trees, as a share of the second's norm. It is 0 between trees of zeros."""
+    a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float) for tree in (actual, expected))
+    return np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
+
+
+def saved_arrays(fn, *args):
+    """The shapes and dtypes of what the backward pass keeps."""
+    return jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args))

@@ -1,5 +1,6 @@
 """Appending steps to a plan, and the casts between them."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -7,9 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lossscale.casting import formats
 from lossscale.casting.derivatives import with_derivative_of, without_derivative
+from lossscale.casting.formats import Format
 from lossscale.casting.graph import FLOAT32
-from lossscale.casting.steps import Backward, Step, Value
+from lossscale.casting.steps import Backward, Step, Value, structure
+
+_CHEAP = (Backward.IDENTITY, Backward.LINEAR, Backward.RECOMPUTED)
+_LONGEST_CHAIN = 16
 
 
 class Builder:
@@ -17,13 +23,13 @@ class Builder:
 
     Attributes:
         source: The line and scopes that new steps get.
-        in_attention: New steps are part of attention, between its two matmuls.
+        left_to_xla: New steps stay outside every checkpoint.
         locate: A cast of a narrow result counts as part of the operation that gave it.
     """
 
     def __init__(self, source: Any, locate: bool) -> None:
         self.source, self.locate = source, locate
-        self.in_attention = False
+        self.left_to_xla = False
         self.steps: list[Step] = []
 
     def add(
@@ -34,7 +40,7 @@ class Builder:
         outputs: Sequence[Value],
         backward: Backward,
     ) -> Sequence[Value]:
-        if self.in_attention and backward is not Backward.OWN_RULES:
+        if self.left_to_xla and backward is not Backward.OWN_RULES:
             backward = Backward.LEFT_TO_XLA
         step = Step(operation, key, inputs, outputs, self.source, backward)
         for value in outputs:
@@ -74,24 +80,91 @@ class Builder:
     def _through_float32(self, value: Value) -> Value:
         return self.apply(_convert, (value.dtype, None), [self.cast(value, FLOAT32)], value.dtype, Backward.LINEAR)
 
-    def narrow_operand(self, value: Value, dtype: Any, backward: Backward) -> Value:
-        """`value` as a matmul's operand."""
-        if value.narrow_copy is None or value.dtype == dtype:
-            return self.cast(value, dtype, backward)
-        (copy,) = value.narrow_copy(dtype)
-        return self.apply(with_derivative_of, (), [copy, value], dtype, Backward.SAVED)
+    def narrow_operand(self, value: Value, form: Format, backward: Backward) -> Value:
+        """`value` as the operand of a matmul that JAX differentiates."""
+        if value.narrow_copy is None or value.dtype == form.dtype:
+            return self.cast(value, form.dtype, backward)
+        (copy,) = value.narrow_copy(form)
+        return self.apply(with_derivative_of, (), [copy, value], form.dtype, Backward.SAVED)
 
-    def copy_of(self, value: Value, dtype: Any) -> tuple[Value, ...]:
-        """A narrow copy that has no derivative."""
+    def narrow_parts(self, value: Value, form: Format, backward: Backward) -> Sequence[Value]:
+        """The parts of `value` in a format, without a derivative. An operand that matmuls share is measured once."""
         if value.narrow_copy is not None:
-            return value.narrow_copy(dtype)
-        return (self.apply(_copy, (dtype,), [value], dtype, Backward.LINEAR),)
+            return value.narrow_copy(form)
+        if form not in value.casts:
+            recipe = _arithmetic_before(value) if form.is_scaled and not form.staged else None
+            if recipe and not form.is_probabilities:
+                value.casts[form] = self._measured_apart(value, form, *recipe)
+            else:
+                # An exponent costs a pass over its array, and nothing to keep.
+                kept = Backward.SAVED_AS_BITS if form.is_scaled else backward
+                operation = functools.partial(_narrow, form)
+                value.casts[form] = self.add(operation, (_narrow, form), [value], parts_of(form), kept)
+        return value.casts[form]
+
+    def _measured_apart(
+        self, value: Value, form: Format, steps: Sequence[Step], sources: Sequence[Value]
+    ) -> list[Value]:
+        """Computes a value twice, to measure it and to scale it. XLA would rather write it out in float32."""
+
+        def measure(*arrays: Any) -> list[Any]:
+            known = dict(zip(sources, lax.optimization_barrier([without_derivative(x) for x in arrays]), strict=True))
+            for step in steps:
+                operands = [known.get(x, x.array) for x in step.inputs]
+                results = operands[:1] if step.backward is Backward.IDENTITY else step.operation(*operands)
+                known.update(zip(step.outputs, results, strict=True))
+            return [formats.measure(form, known[value])]
+
+        key = (formats.measure, form, structure(steps, sources, [value]))
+        (exponent,) = self.add(measure, key, sources, parts_of(form)[1:], Backward.SAVED)
+        return [self.apply(_scale, (form,), [value, exponent], form.dtype, Backward.SAVED_AS_BITS), exponent]
+
+    def copy_of(self, value: Value, form: Format) -> Sequence[Value]:
+        """Narrow parts that are made here, to be gathered or to be used in a loop."""
+        if value.narrow_copy is not None:
+            return value.narrow_copy(form)
+        kept = Backward.SAVED_AS_BITS if form.is_scaled else Backward.SAVED
+        return self.add(functools.partial(_copy, form), (_copy, form), [value], parts_of(form), kept)
+
+
+def parts_of(form: Format) -> list[Value]:
+    narrow, *others = form.part_dtypes
+    return [Value(FLOAT32, narrow), *(Value(dtype, dtype) for dtype in others)]
+
+
+def _arithmetic_before(value: Value) -> tuple[list[Step], list[Value]] | None:
+    """The few cheap steps that make a value from narrow ones, in order, and those sources. None if there are none."""
+    steps: dict[Step, None] = {}
+    sources: dict[Value, None] = {}
+
+    def visit(current: Value, depth: int) -> bool:
+        step = current.producer
+        if step is None or step.backward not in _CHEAP or current.ends_layer:
+            sources.update({} if current.is_constant else {current: None})
+        elif step not in steps:
+            needed = step.inputs[:1] if step.backward is Backward.IDENTITY else step.inputs
+            if depth > _LONGEST_CHAIN or not all(visit(operand, depth + 1) for operand in needed):
+                return False
+            steps[step] = None
+        return True
+
+    is_worth_it = visit(value, 0) and steps and any(source.is_narrowed for source in sources)
+    return (list(steps), list(sources)) if is_worth_it else None
+
+
+def _scale(form: Format, array: Any, exponent: Any) -> Any:
+    return formats.scale(form, without_derivative(array), exponent)
 
 
 def _convert(dtype: Any, limit: float | None, array: Any) -> Any:
     return lax.convert_element_type(jnp.clip(array, -limit, limit) if limit else array, dtype)
 
 
-def _copy(dtype: Any, array: Any) -> Any:
+def _narrow(form: Format, array: Any) -> list[Any]:
+    return formats.narrow(form, without_derivative(array))
+
+
+def _copy(form: Format, array: Any) -> list[Any]:
+    narrow, *others = _narrow(form, array)
     # Without the barrier, XLA's partitioner gathers a sharded array first and casts it afterwards.
-    return lax.optimization_barrier(lax.convert_element_type(without_derivative(array), dtype))
+    return [lax.optimization_barrier(narrow), *others]

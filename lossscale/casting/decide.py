@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from lossscale import _jaxprs
-from lossscale.casting import primitives
+from lossscale.casting import formats, paths, primitives
 from lossscale.casting.flow import Flow
+from lossscale.casting.formats import Format
 from lossscale.casting.graph import FLOAT32, Body, Node, Tensor
 from lossscale.casting.levels import LEVELS, Rules
+from lossscale.casting.recipes import Choice, choose
 from lossscale.casting.settings import Settings
-from lossscale.casting.verdicts import Reason
 
 Dtypes = tuple[Any, ...]
 
 # These run in whatever type their operand is held in.
 _KEEP_TYPE = primitives.REARRANGES | {"sharding_constraint", "reshard"}
 _NARROWED_AT_O3 = primitives.PLAIN | primitives.RANGE_SENSITIVE
+_LONG_ROW = 512
 
 
 class Lowering(enum.Enum):
@@ -38,9 +40,11 @@ class Decision(NamedTuple):
         results: The type in which it gives each result.
         held: The type in which each result is then held.
         saturated: The operands that may not fit their type and must stay finite, such as a mask of -1e9.
-        reason: Why a matmul runs so.
+        choice: How a matmul runs, and why.
         gradient: The type in which the gradient of its float32 result is held, if that is narrow.
-        format: The type in which a gather moves its operand.
+        format: The format of the narrow copy that a gather moves, or that a softmax's derivative reads.
+        left_to_xla: It is part of an attention that stays outside every checkpoint.
+        spoils_checkpoint: Recomputation does not pay in its layer.
     """
 
     lowering: Lowering
@@ -48,9 +52,11 @@ class Decision(NamedTuple):
     results: Dtypes
     held: Dtypes
     saturated: tuple[int, ...] = ()
-    reason: Reason | None = None
+    choice: Choice | None = None
     gradient: Any = None
-    format: Any = None
+    format: Format | None = None
+    left_to_xla: bool = False
+    spoils_checkpoint: bool = False
 
 
 def decide(flow: Flow, settings: Settings, statistics: Collection[Tensor]) -> dict[Node, Decision]:
@@ -89,6 +95,19 @@ class _Decider:
         # Libraries other than Flax do not say which of their results are a norm layer's running averages.
         from_norms = (x for x in flow.results if any(node.region.norm for node in x.producers))
         self.updates_statistics = flow.only_serving({*statistics, *filter(flow.is_updated_input, from_norms)})
+        loops = (node for node in flow.graph.body.all_nodes() if node.name in primitives.LOOPS)
+        self.in_loops = {node for loop in loops for node in loop.descendants()}
+        softmaxes = (node for node in flow.graph.order if self._leaves_attention_to_xla(node))
+        self.left_to_xla = {node for softmax in softmaxes for node in flow.around_softmax(softmax)}
+
+    def _leaves_attention_to_xla(self, node: Node) -> bool:
+        """XLA's own softmax beats recomputing from float32 logits on a GPU, and on a TPU once the rows are long."""
+        softmax = self.flow.attention_softmax(node)
+        if softmax is None or self.settings.scales_float16_in(node.region):
+            return False
+        rows = [node.outputs[0].shape[axis] for axis in softmax.axes]
+        is_long = any(not isinstance(size, int) or size >= _LONG_ROW for size in rows)
+        return self.settings.dtype_in(node.region) == np.float16 or (self.level.wide_bfloat16_logits and is_long)
 
     def visit(self, body: Body) -> None:
         for node in body.nodes:
@@ -97,7 +116,7 @@ class _Decider:
                 held = decision.held
             else:
                 held = tuple(self._held(node, x, dtype) for x, dtype in zip(node.outputs, decision.held, strict=True))
-            self.decisions[node] = decision._replace(held=held)
+            self.decisions[node] = decision._replace(held=held, left_to_xla=node in self.left_to_xla)
             self._hold([x for x in node.outputs if x not in node.inputs], dict(zip(node.outputs, held, strict=True)))
 
     def _rules(self, node: Node) -> Rules:
@@ -116,7 +135,7 @@ class _Decider:
     def _decide(self, node: Node) -> Decision:
         rules, dtype = self._rules(node), self.settings.dtype_in(node.region)
         if node in self.flow.narrowed:
-            return self._matmul(node, rules, dtype)
+            return self._matmul(node, dtype)
         if node.bodies and not self.flow.narrowed.isdisjoint(node.descendants()):
             return self._nested(node, rules, dtype)
         if rules is Rules.EVERYTHING:
@@ -126,49 +145,56 @@ class _Decider:
             return _running_in(FLOAT32, node)
         return self._operation(node, dtype)
 
-    def _matmul(self, node: Node, rules: Rules, dtype: Any) -> Decision:
-        wide_because = None if rules is Rules.EVERYTHING else self._reason_for_wide_result(node, dtype)
-        if wide_because:
+    def _matmul(self, node: Node, dtype: Any) -> Decision:
+        choice = choose(node, self.flow, self.settings)
+        is_wide = choice.recipe.results[-1] == FLOAT32 or choice.recipe.formats[-1].is_scaled
+        if is_wide:
             self.may_not_fit.update(node.outputs)
-        results = _retyped(node.outputs, FLOAT32 if wide_because else dtype)
-        reason = wide_because or (Reason.OVERRIDDEN if node.region.override else Reason.NARROWED)
-        return Decision(Lowering.MATMUL, _retyped(node.inputs, dtype), results, results, reason=reason)
-
-    def _reason_for_wide_result(self, node: Node, dtype: Any) -> Reason | None:
-        """Attention logits overflow float16, and a softmax magnifies their rounding error in either type."""
-        is_wanted = dtype == np.float16 or self.level.wide_bfloat16_logits
-        if not node.outputs[0].is_float32 or not (is_wanted or primitives.is_in_jax_attention(node.equation)):
-            return None
-        if self.flow.is_logits(node.outputs[0]):
-            return Reason.LOGITS
-        # An average under probabilities is no larger than its terms.
-        if not primitives.is_batched_dot(node.equation) or any(map(self.flow.is_probabilities, node.inputs)):
-            return None
-        return Reason.BATCHED
+        results = _retyped(node.outputs, FLOAT32 if is_wide else dtype)
+        # Between convolutions with float32 activations, XLA recomputes better by itself. It cannot across a loop.
+        is_plain_convolution = node.name == "conv_general_dilated" and not is_wide
+        spoils = is_plain_convolution and self._rules(node) is Rules.MATMULS and node not in self.in_loops
+        operands = self._as_held(node.inputs)
+        return Decision(Lowering.MATMUL, operands, results, results, choice=choice, spoils_checkpoint=spoils)
 
     def _operation(self, node: Node, dtype: Any) -> Decision:
         if node.name in _KEEP_TYPE and node.inputs[0] in self.narrow:
             return _running_in(self.narrow[node.inputs[0]], node)
         if gather := self._narrow_gather(node):
             return gather
-        if node.name in primitives.POOLS and self._is_rounded_anyway(node):
-            return _running_in(dtype, node)
+        is_scaled = self.settings.scales_float16_in(node.region)
         if self.settings.recompute and self.flow.attention_softmax(node):
-            return _running_in(FLOAT32, node, Lowering.SOFTMAX)._replace(held=(dtype,))
-        if self.flow.adds_bias(node):
+            decision = _running_in(FLOAT32, node, Lowering.SOFTMAX)
+            if is_scaled:
+                return decision._replace(format=formats.SCALED_FLOAT16._replace(is_probabilities=True))
+            return decision._replace(held=(dtype,), format=Format(dtype))
+        if node.name in primitives.POOLS and not is_scaled and self._is_rounded_anyway(node):
+            return _running_in(dtype, node)
+        if not is_scaled and self.flow.adds_bias(node):
             return _running_in(FLOAT32, node)._replace(gradient=dtype)
         return _running_in(FLOAT32, node)
 
     def _narrow_gather(self, node: Node) -> Decision | None:
-        if node.name not in primitives.GATHERS or not node.inputs[0].is_float32:
+        if node.name not in primitives.GATHERS or not node.inputs[0].is_float32 or self.flow.rule.is_linear:
             return None
         # A constraint on an activation most often moves nothing, and a narrow copy would stop it from fusing.
         if node.name in _KEEP_TYPE and node.inputs[0] in self.flow.from_matmul:
             return None
-        formats = {self.settings.dtype_in(user.region) for user in self.flow.sole_matmul_users(node.outputs[0])}
-        if len(formats) != 1:
+        copies = self.flow.copies_of(node.outputs[0])
+        forms = {
+            form
+            for user in self.flow.sole_matmul_users(node.outputs[0])
+            for operand, form in zip(
+                user.inputs[:2], choose(user, self.flow, self.settings).recipe.formats, strict=False
+            )
+            if operand in copies
+        }
+        if len(forms) != 1:
             return None
-        return _running_in(FLOAT32, node, Lowering.NARROW_GATHER)._replace(format=formats.pop())
+        gathers = (x for copy in copies for x in copy.producers if x.name in primitives.GATHERS)
+        axes = {axis for gather in gathers for axis in paths.as_tuple(gather.equation.params.get("axis_name"))}
+        form = forms.pop()._replace(shared_over=tuple(sorted(axes, key=str)))
+        return _running_in(FLOAT32, node, Lowering.NARROW_GATHER)._replace(format=form)
 
     def _is_rounded_anyway(self, node: Node) -> bool:
         (result,) = node.outputs

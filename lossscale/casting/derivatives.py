@@ -35,15 +35,15 @@ def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     return with_derivative_of(*primals), lax.convert_element_type(tangents[1], primals[0].dtype)
 
 
-def as_result_of(gather: Any) -> Callable[..., list[Any]]:
-    """Widens a gathered narrow copy, and differentiates it as that equation on the float32 original."""
+def as_result_of(gather: Any, widen: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """Widens the parts of a gathered narrow copy, and differentiates that as the gather of the float32 original."""
 
     @jax.custom_jvp
-    def widen(original: Any, copy: Any) -> list[Any]:
-        return [copy.astype(FLOAT32)]
+    def gathered(original: Any, *parts: Any) -> list[Any]:
+        return [widen(*parts)]
 
-    widen.defjvp(lambda primals, tangents: (widen(*primals), _jaxprs.bind(gather, tangents[:1])))
-    return widen
+    gathered.defjvp(lambda primals, tangents: (gathered(*primals), _jaxprs.bind(gather, tangents[:1])))
+    return gathered
 
 
 def pinned(array: Any) -> Any:

@@ -145,9 +145,9 @@ class _Matmul(NamedTuple):
 def _explanation(study: Study) -> Explanation:
     groups: dict[tuple[str, Any, str], list[_Matmul]] = collections.defaultdict(list)
     for node, line, repeats in _matmuls(study.flow.graph.body, "", 1):
-        decision = study.decisions.get(node) if node in study.flow.narrowed else None
-        dtype = decision.operands[0] if decision else node.inputs[0].dtype
-        reason = (decision and decision.reason) or study.verdicts[node]
+        choice = study.decisions[node].choice if node in study.flow.narrowed else None
+        dtype = choice.recipe.formats[0].dtype if choice else node.inputs[0].dtype
+        reason = choice.reason if choice else study.verdicts[node]
         place = node.region.path or os.path.basename(line) or "(top level)"
         family = paths.without_numbers(place) if node.region.path else place
         groups[family, dtype, reason.value].append(_Matmul(place, repeats, repeats * _flops(node)))
@@ -182,8 +182,7 @@ def _runs_of_body(node: Node) -> int:
 def _flops(node: Node) -> int:
     if not node.is_matmul:
         return 0
-    length = primitives.contraction_length(node.name, node.equation.params, *(x.shape for x in node.inputs[:2]))
-    return 2 * math.prod(node.outputs[0].shape) * length
+    return 2 * math.prod(node.outputs[0].shape) * primitives.contraction_length(node.equation)
 
 
 def _folded(places: list[str]) -> str:

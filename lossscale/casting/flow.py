@@ -2,12 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lossscale import _jaxprs
 from lossscale.casting import primitives
 from lossscale.casting.graph import LINK, Graph, Node, Tensor, downstream, reach, upstream
+from lossscale.casting.softmax import Softmax, is_exponential, softmax_of
 from lossscale.casting.verdicts import Reason, Verdicts
 
 _COPIES = primitives.COPIES | {LINK, "convert_element_type"}
@@ -23,36 +24,60 @@ _MOST_USES_OF_A_LAYER = 2
 _SMALLEST_RESIDUAL_FACTOR = 1 / 16
 
 
-class Softmax(NamedTuple):
-    logits: Tensor
-    axes: tuple[int, ...]
+class RuleContext(NamedTuple):
+    """What is known of a graph that is a derivative rule.
+
+    Attributes:
+        continues: Its results go on to a matmul.
+        is_linear: JAX may transpose it.
+    """
+
+    continues: bool = False
+    is_linear: bool = False
 
 
 class Flow:
     """The roles of a graph's tensors. Each is worked out when it is first asked for."""
 
-    def __init__(self, graph: Graph, verdicts: Verdicts, *, continues: bool = False) -> None:
-        """With `continues`, the graph is a derivative rule whose results go on to a matmul."""
-        self.graph, self.continues = graph, continues
+    def __init__(self, graph: Graph, verdicts: Verdicts, rule: RuleContext) -> None:
+        self.graph, self.rule = graph, rule
         self.narrowed = {node for node, reason in verdicts.items() if reason is Reason.NARROWED}
         self.results = set(graph.body.outputs)
 
     @functools.cached_property
     def from_matmul(self) -> set[Tensor]:
-        return downstream(node.outputs[0] for node in self.narrowed)
+        def results(tensor: Tensor) -> Iterator[Tensor]:
+            return (x for user in tensor.users for x in user.outputs if x.is_floating)
+
+        return reach((node.outputs[0] for node in self.narrowed), results)
 
     @functools.cached_property
     def to_matmul(self) -> set[Tensor]:
-        operands = [tensor for node in self.narrowed for tensor in node.inputs[:2]]
-        return upstream([*operands, *(self.results if self.continues else ())])
+        return self._feeding(self.narrowed)
+
+    @functools.cached_property
+    def to_any_matmul(self) -> set[Tensor]:
+        """As `to_matmul`, for matmuls that stay float32 too."""
+        matmuls = (node for node in self.graph.order if node.is_matmul)
+        return self._feeding(node for node in matmuls if not primitives.is_vector_product(node.equation))
+
+    def _feeding(self, matmuls: Iterable[Node]) -> set[Tensor]:
+        def operands(tensor: Tensor) -> Iterator[Tensor]:
+            return (x for producer in tensor.producers for x in producer.inputs if x.is_floating)
+
+        start = [tensor for node in matmuls for tensor in node.inputs[:2]]
+        return reach([*start, *(self.results if self.rule.continues else ())], operands)
 
     def is_activation(self, tensor: Tensor) -> bool:
         """Whether it comes from a narrowed matmul and goes on to another."""
         return tensor.is_float32 and bool(tensor.shape) and tensor in self.from_matmul and tensor in self.to_matmul
 
+    def copies_of(self, tensor: Tensor, through: Collection[str] = _COPIES) -> set[Tensor]:
+        return downstream([tensor], lambda node: node.name in through)
+
     def sole_matmul_users(self, tensor: Tensor, through: Collection[str] = _COPIES) -> list[Node]:
         """The narrowed matmuls that use it, or none if anything else does."""
-        copies = downstream([tensor], lambda node: node.name in through)
+        copies = self.copies_of(tensor, through)
         users = [user for copy in copies for user in copy.users if user.name not in through]
         return users if self.results.isdisjoint(copies) and self.narrowed.issuperset(users) else []
 
@@ -77,12 +102,17 @@ class Flow:
         """Whether it goes through a softmax, or another exponential, on its way to the next matmul."""
         shifted = downstream([tensor], lambda node: _keeps_size(node, tensor) and node.name in _KEEPS_ERROR | {"tanh"})
         users = (user for copy in shifted for user in copy.users)
-        return any(_is_exponential(user) and user.outputs[0] in self.to_matmul for user in users)
+        return any(is_exponential(user) and user.outputs[0] in self.to_matmul for user in users)
 
     def is_probabilities(self, tensor: Tensor) -> bool:
         """Whether it is a softmax's result, perhaps after dropout."""
         sources = upstream([tensor], lambda node: node.name in _COPIES | _SCALINGS and not softmax_of(node))
         return any(softmax_of(producer) for source in sources for producer in source.producers)
+
+    def is_softmax(self, tensor: Tensor) -> bool:
+        """Whether it holds all of a softmax's result and nothing else."""
+        sources = _origins(tensor, _WHOLE_COPIES - {LINK})
+        return all(any(map(softmax_of, source.producers)) for source in sources)
 
     def attention_softmax(self, node: Node) -> Softmax | None:
         """The softmax that ends in `node`, if only matmuls use its result."""
@@ -90,30 +120,26 @@ class Flow:
         is_attention = softmax and self.only_feeds_matmuls(node.outputs[0], _COPIES | _SCALINGS)
         return softmax if is_attention and node.outputs[0].is_float32 else None
 
-    @functools.cached_property
-    def attention(self) -> set[Node]:
-        """The nodes from the matmul before each such softmax to the matmul after it."""
-        found: set[Node] = set()
-        for node in self.graph.order:
-            if self.attention_softmax(node):
-                before = upstream(node.outputs, lambda x: not x.is_matmul and x.name != LINK) & self.from_matmul
-                after = downstream(node.outputs, lambda x: not x.is_matmul and x.name != LINK)
-                found.update(x for tensor in before for x in tensor.producers)
-                found.update(x for tensor in after for x in tensor.users)
-        return found
+    def around_softmax(self, node: Node) -> set[Node]:
+        """The nodes from the matmul before a softmax to the matmul after it."""
+        before = upstream(node.outputs, lambda x: not x.is_matmul and x.name != LINK) & self.from_matmul
+        after = downstream(node.outputs, lambda x: not x.is_matmul and x.name != LINK)
+        return {x for tensor in before for x in tensor.producers} | {x for tensor in after for x in tensor.users}
 
     # Activations that outlive their layer
 
     @functools.cached_property
     def residuals(self) -> set[Tensor]:
-        """The activations that go both into a layer and around it, to be added to its result."""
+        """The activations and embeddings that go both into a layer and around it, to be added to its result."""
         depth: dict[Tensor, int] = collections.defaultdict(int)
+        lookups = (node.outputs[0] for node in self.graph.order if node.name == "gather")
+        embedded = downstream(lookups, lambda node: node.name in _KEEPS_ERROR) & self.to_matmul
         found: set[Tensor] = set()
         for node in self.graph.order:
             deepest = max((depth[tensor] for tensor in node.inputs), default=0)
             if node.name in _SUMS and not _is_small_step(node):
                 bypassing = (x for x in node.inputs if depth[x] < deepest and x.shape == node.outputs[0].shape)
-                found.update(x for x in bypassing if len(x.users) > 1 and self.is_activation(x))
+                found.update(x for x in bypassing if len(x.users) > 1 and (self.is_activation(x) or x in embedded))
             for tensor in node.outputs:
                 depth[tensor] = max(depth[tensor], deepest + (node in self._layers))
         return found
@@ -121,7 +147,7 @@ class Flow:
     @functools.cached_property
     def layer_ends(self) -> set[Tensor]:
         """The residuals, and the results of matmuls that nothing else bypasses."""
-        found = set(self.residuals)
+        found = self.residuals & self.from_matmul
         uses_left: dict[Tensor, int] = {}
         for node in self.graph.order:
             for tensor in node.inputs:
@@ -165,7 +191,7 @@ class Flow:
     @functools.cached_property
     def _sensitive(self) -> set[Tensor]:
         """Logits, masks, angles and the like, whose absolute error matters."""
-        users = [node for node in self.graph.order if node.name in primitives.MAGNIFIES_ERROR or _is_exponential(node)]
+        users = [node for node in self.graph.order if node.name in primitives.MAGNIFIES_ERROR or is_exponential(node)]
         return upstream((x for node in users for x in node.inputs), lambda node: node.name in _KEEPS_ERROR)
 
     @functools.cached_property
@@ -225,7 +251,7 @@ class Flow:
                 yield before, after
 
     def _matmul_uses(self, tensor: Tensor) -> int:
-        copies = downstream(_origins(tensor, _WHOLE_COPIES), lambda node: node.name in _WHOLE_COPIES)
+        copies = {x for origin in _origins(tensor, _WHOLE_COPIES) for x in self.copies_of(origin, _WHOLE_COPIES)}
         return sum(user.is_matmul for copy in copies for user in copy.users)
 
     # Stored statistics
@@ -242,23 +268,6 @@ class Flow:
         return serving
 
 
-def softmax_of(node: Node) -> Softmax | None:
-    """The softmax that ends in this node. JAX 0.10 writes it out, and JAX 0.12 gives it a derivative rule."""
-    if node.name == "custom_jvp_call" and len(node.inputs) == 1 and _is_exponential(node):
-        body = node.equation.params["call_jaxpr"]
-        (axes,) = (x.params["axes"] for x in _jaxprs.equations(body) if x.primitive.name == "reduce_sum")
-        return Softmax(node.inputs[0], tuple(axes))
-    if node.name != "div":
-        return None
-    exp, spread = node.inputs[0].producer("exp"), node.inputs[1].producer("broadcast_in_dim")
-    total = spread.inputs[0].producer("reduce_sum") if spread else None
-    if not (exp and spread and total and total.inputs[0] is node.inputs[0]):
-        return None
-    axes = tuple(total.equation.params["axes"])
-    others = tuple(axis for axis in range(len(node.inputs[0].shape)) if axis not in axes)
-    return Softmax(exp.inputs[0], axes) if tuple(spread.equation.params["broadcast_dimensions"]) == others else None
-
-
 def _origins(tensor: Tensor, copies: Collection[str]) -> list[Tensor]:
     """The tensors from which it is made by these primitives alone."""
 
@@ -266,12 +275,6 @@ def _origins(tensor: Tensor, copies: Collection[str]) -> list[Tensor]:
         return [producer.inputs[0] for producer in copy.producers if producer.name in copies]
 
     return [source for source in reach([tensor], originals) if not originals(source)]
-
-
-def _is_exponential(node: Node) -> bool:
-    if node.name == "custom_jvp_call":
-        return {"exp", "reduce_sum"} <= node.inside and primitives.is_jax_activation(node.equation)
-    return node.name in ("exp", "exp2")
 
 
 def _keeps_size(node: Node, tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lossscale.casting import primitives
@@ -44,6 +45,11 @@ class Tensor:
     @property
     def is_float32(self) -> bool:
         return self.dtype is not None and self.dtype == FLOAT32
+
+    @property
+    def is_floating(self) -> bool:
+        """True for complex arrays too, and for a Ref, which may hold floats."""
+        return self.dtype is None or self.dtype == FLOAT32 or jnp.issubdtype(self.dtype, jnp.inexact)
 
     @property
     def scalar(self) -> float | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lossscale._trees import PyTree, Remainder, trace
 from lossscale.casting import marks, notices, reader
 from lossscale.casting.decide import Decision, decide
-from lossscale.casting.flow import Flow
+from lossscale.casting.flow import Flow, RuleContext
 from lossscale.casting.graph import Node
 from lossscale.casting.plan import Decided, Plan
 from lossscale.casting.regions import Region
@@ -36,7 +36,6 @@ class Interpreter:
         quiet: It gives no warnings.
         tracker: Opens a scope around each module call, where modules matter.
         leaf_paths: In a derivative rule, where the modules hold each of the rule's operands.
-        continues: In a derivative rule, whether the results go on to a matmul.
     """
 
     settings: Settings
@@ -45,7 +44,7 @@ class Interpreter:
     quiet: bool
     tracker: ModuleTracker | None = dataclasses.field(compare=False)
     leaf_paths: tuple[tuple[str, ...], ...] = ()
-    continues: bool = False
+    rule: RuleContext = dataclasses.field(default_factory=RuleContext)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -66,7 +65,7 @@ class Interpreter:
             region = dataclasses.replace(self.region, lists=lists)
             graph, _ = reader.read(program, region, leaf_paths, locate=self.locate)
         verdicts = judge(graph, self.settings)
-        flow = Flow(graph, verdicts, continues=self.continues)
+        flow = Flow(graph, verdicts, self.rule)
         decisions = decide(flow, self.settings, [graph.body.outputs[position] for position in statistics])
         return Study(flow, verdicts, decisions, seen)
 
@@ -75,11 +74,12 @@ class Interpreter:
 
         def caster_of(node: Node) -> Interpreter:
             leaf_paths = tuple(tensor.leaf_paths for tensor in node.inputs)
-            continues = not study.flow.to_matmul.isdisjoint(node.outputs)
-            return dataclasses.replace(self, region=node.region, leaf_paths=leaf_paths, continues=continues)
+            continues = not study.flow.to_any_matmul.isdisjoint(node.outputs)
+            rule = RuleContext(continues, self.rule.is_linear or node.name == "custom_jvp_call")
+            return dataclasses.replace(self, region=node.region, leaf_paths=leaf_paths, rule=rule)
 
         body = study.flow.graph.body
-        decided = Decided(study.flow, study.decisions, self.locate, caster_of)
+        decided = Decided(self.settings, study.flow, study.decisions, self.locate, caster_of)
         plan = Plan(decided, body, [], [tensor.dtype for tensor in body.outputs], recompute=recompute)
         return remainder.fill(plan.run())
 

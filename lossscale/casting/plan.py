@@ -10,14 +10,17 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from lossscale import _jaxprs
-from lossscale.casting import nested, primitives
-from lossscale.casting.builder import Builder
+from lossscale.casting import formats, nested, primitives
+from lossscale.casting.builder import Builder, parts_of
 from lossscale.casting.decide import Decision, Lowering
 from lossscale.casting.derivatives import as_result_of, as_softmax_of, pinned, with_narrow_gradient
-from lossscale.casting.flow import Flow, softmax_of
+from lossscale.casting.flow import Flow
+from lossscale.casting.formats import Format
 from lossscale.casting.graph import FLOAT32, Body, Node, Tensor
 from lossscale.casting.matmul import add_matmul
 from lossscale.casting.recompute import run_with_recomputation
+from lossscale.casting.settings import Settings
+from lossscale.casting.softmax import softmax_of
 from lossscale.casting.steps import Backward, Value, run_in_order, structure
 
 # Up to this many gradients of one value may be added up in half precision, as for a query, a key and a value.
@@ -33,6 +36,7 @@ class Decided:
         caster_of: Gives the autocast for a node's derivative rules, which JAX traces late.
     """
 
+    settings: Settings
     flow: Flow
     decisions: dict[Node, Decision]
     locate: bool
@@ -43,7 +47,7 @@ class Plan:
     """The steps of one body.
 
     Attributes:
-        requests: For each narrow copy that it wants from its caller, the input's position and the type.
+        requests: For each narrow copy that it wants from its caller, the input's position and the format.
         copies: The values that receive those copies. They come before the other inputs.
     """
 
@@ -60,7 +64,7 @@ class Plan:
         """The caller can give narrow copies of the inputs at the `offered` positions."""
         self.decided, self.program, self.recompute = decided, body.program, recompute
         self.builder = Builder(source_info_util.new_source_info(), decided.locate)
-        self.requests: dict[tuple[int, Any], tuple[Value, ...]] = {}
+        self.requests: dict[tuple[int, Format], Sequence[Value]] = {}
         self.copies: list[Value] = []
         self.inputs = [self._new_value(x, dtype) for x, dtype in zip(body.inputs, input_dtypes, strict=True)]
         for position in offered:
@@ -68,7 +72,7 @@ class Plan:
         self.values = dict(zip(body.inputs, self.inputs, strict=True))
         for node in body.nodes:
             self._add_node(node, decided.decisions[node])
-        self.builder.source, self.builder.in_attention = source_info_util.new_source_info(), False
+        self.builder.source, self.builder.left_to_xla = source_info_util.new_source_info(), False
         self.outputs = self._cast_all(body.outputs, output_dtypes)
 
     def run(self, *arrays: Any) -> list[Any]:
@@ -93,8 +97,8 @@ class Plan:
         inputs = [*self.copies, *self.inputs]
         return structure(steps, inputs, self.outputs), scopes, layer_ends, self.recompute, self.decided.locate
 
-    def _request_copy(self, position: int, dtype: Any) -> tuple[Value, ...]:
-        return self.requests.setdefault((position, dtype), (Value(FLOAT32, dtype),))
+    def _request_copy(self, position: int, form: Format) -> Sequence[Value]:
+        return self.requests.setdefault((position, form), parts_of(form))
 
     def _new_value(self, tensor: Tensor, dtype: Any) -> Value:
         return Value(tensor.dtype, dtype, has_many_uses=len(tensor.users) > _FEW_USES)
@@ -111,10 +115,13 @@ class Plan:
 
     def _add_node(self, node: Node, decision: Decision) -> None:
         builder, flow = self.builder, self.decided.flow
-        builder.source, builder.in_attention = node.source, node in flow.attention
+        builder.source = node.source
+        builder.left_to_xla = decision.left_to_xla
         results: Sequence[Value]
-        if decision.lowering is Lowering.MATMUL:
-            results = [add_matmul(builder, node, decision, list(map(self._value_of, node.inputs)), flow)]
+        if decision.choice is not None:
+            result = add_matmul(builder, node, decision.choice.recipe, list(map(self._value_of, node.inputs)), flow)
+            builder.steps[-1].spoils_checkpoint = decision.spoils_checkpoint
+            results = [builder.cast(result, decision.results[0])]
         elif decision.lowering is Lowering.ENTERED:
             results = self._add_nested(node, decision)
         elif decision.lowering is Lowering.SOFTMAX:
@@ -130,7 +137,8 @@ class Plan:
             elif decision.gradient is not None:
                 value = builder.apply(with_narrow_gradient, (decision.gradient,), [result], dtype, Backward.LINEAR)
             value.has_many_uses = len(tensor.users) > _FEW_USES
-            value.ends_layer = self.recompute and tensor in flow.layer_ends
+            # What passes between layers is saved, which a float32 result of a matmul need not be.
+            value.ends_layer = tensor in flow.layer_ends and (value.is_narrowed or not node.is_matmul)
             self.values.setdefault(tensor, value)  # a call may return one of its operands
 
     def _add_operation(self, node: Node, decision: Decision) -> Sequence[Value]:
@@ -139,20 +147,20 @@ class Plan:
         if node.name in primitives.COPIES and operands[0].narrow_copy:
             repeat = functools.cache(functools.partial(self._repeat_on_copy, node, operands))
             for index, result in enumerate(results):
-                result.narrow_copy = lambda dtype, index=index: repeat(dtype)[index]
+                result.narrow_copy = lambda form, index=index: repeat(form)[index]
         return results
 
     def _add_narrow_gather(self, node: Node, decision: Decision) -> Value:
         """Only matmuls use the result, and they take its narrow copy. The float32 value only carries the gradient."""
         operands = self._cast_all(node.inputs, decision.operands)
         (copy,) = self._repeat_on_copy(node, operands, decision.format)
-        operation, key = as_result_of(node.equation), ("gathered", _operation_key(node.equation))
+        operation, key = as_result_of(node.equation, formats.widen), ("gathered", _operation_key(node.equation))
         (result,) = self.builder.add(operation, key, [*operands, *copy], [Value(FLOAT32, FLOAT32)], Backward.LINEAR)
         result.narrow_copy = lambda _: copy
         return result
 
-    def _repeat_on_copy(self, node: Node, operands: Sequence[Value], dtype: Any) -> list[tuple[Value, ...]]:
-        copy, *scalars = self.builder.copy_of(operands[0], dtype)
+    def _repeat_on_copy(self, node: Node, operands: Sequence[Value], form: Any) -> list[tuple[Value, ...]]:
+        copy, *scalars = self.builder.copy_of(operands[0], form)
         results = self._bind(node, [copy, *operands[1:]], [copy.dtype] * len(node.outputs))
         return [(result, *scalars) for result in results]
 
@@ -164,44 +172,61 @@ class Plan:
         return self.builder.add(functools.partial(_bind, equation, changed), key, operands, results, backward)
 
     def _add_softmax(self, node: Node, decision: Decision) -> Value:
-        softmax, (dtype,) = softmax_of(node), decision.held
-        assert softmax is not None
+        builder, softmax, form = self.builder, softmax_of(node), decision.format
+        assert softmax is not None and form is not None
         (wide,) = self._add_operation(node, decision)
-        narrow = self.builder.apply(pinned, (), [self.builder.cast(wide, dtype)], dtype, Backward.SAVED)
         (logits,) = self._cast_all([softmax.logits], [FLOAT32])
-        return self.builder.apply(as_softmax_of, (softmax.axes,), [narrow, logits], dtype, Backward.LINEAR)
+        for permutation in softmax.transposes:
+            logits = builder.apply(_transposed, (permutation,), [logits], FLOAT32, Backward.LINEAR)
+        if not form.is_scaled:
+            narrow = builder.cast(wide, form.dtype, Backward.SAVED_EXCEPT_ON_TPU)
+            if builder.left_to_xla:
+                narrow = builder.apply(pinned, (), [narrow], form.dtype, Backward.SAVED)
+            return builder.apply(as_softmax_of, (softmax.axes,), [narrow, logits], form.dtype, Backward.LINEAR)
+        parts = builder.narrow_parts(wide, form, Backward.SAVED)
+        rounded = builder.apply(formats.widen, (), parts, FLOAT32, Backward.LINEAR)
+        result = builder.apply(as_softmax_of, (softmax.axes,), [rounded, logits], FLOAT32, Backward.IDENTITY)
+        result.narrow_copy = lambda wanted: (
+            parts if wanted == form else builder.narrow_parts(rounded, wanted, Backward.SAVED)
+        )
+        return result
 
     def _add_nested(self, node: Node, decision: Decision) -> Sequence[Value]:
         operands = self._cast_all(node.inputs, decision.operands)
         offered = self._operands_with_copies(node, operands)
-        plans, requests = [], []
-        for body in node.bodies:
-            positions = (
-                _jaxprs.operand_positions(node.equation, body.program) if node.entries or node.shares_tensors else []
-            )
-            gives_results = bool(positions or node.entries) and not (node.name == "while" and body is node.bodies[1])
-            plan = Plan(
-                self.decided,
-                body,
-                [decision.operands[i] for i in positions] or [tensor.dtype for tensor in body.inputs],
-                decision.results if gives_results or node.shares_tensors else [x.dtype for x in body.outputs],
-                recompute=self.recompute and nested.may_recompute_inside(node.equation),
-                offered=[index for index, position in enumerate(positions) if gives_results and position in offered],
-            )
-            plans.append(plan)
-            requests.append({(positions[index], dtype): values for (index, dtype), values in plan.requests.items()})
-        wanted = {request: self.builder.copy_of(operands[request[0]], request[1]) for x in requests for request in x}
-        for plan, own in zip(plans[: 1 if node.name == "while" else None], requests, strict=False):
-            unused = {request: [Value(x.traced_dtype, x.dtype) for x in copy] for request, copy in wanted.items()}
-            plan.copies = [value for request in wanted for value in own.get(request, unused[request])]
-        copies = [value for copy in wanted.values() for value in copy]
-        copied = [None if part else position for (position, _), copy in wanted.items() for part in range(len(copy))]
+        plans = [self._plan_of_body(node, body, decision, offered) for body in node.bodies]
+        # A while loop's second body is its condition, which takes no copies. All branches take the same ones.
+        takers = plans[:1] if node.name == "while" else plans
+        wanted = list(dict.fromkeys(request for plan in takers for request in plan.requests))
+        for plan in takers:
+            plan.copies = [x for index, form in wanted for x in plan.requests.get((index, form), parts_of(form))]
+        copies: list[Value] = []
+        copied: list[int | None] = []
+        for index, form in wanted:
+            position = _jaxprs.operand_positions(node.equation, node.bodies[0].program)[index]
+            # Outside a shard_map, one scale serves all its shards already.
+            inner_axes = node.equation.params.get("newly_manual_axes", ())
+            shared_over = tuple(axis for axis in form.shared_over if axis not in inner_axes)
+            parts = self.builder.copy_of(operands[position], form._replace(shared_over=shared_over))
+            copies += parts
+            copied += [position, *[None] * (len(parts) - 1)]
         caster = self.decided.caster_of(node) if node.name in nested.HAVE_RULES else None
-        call = nested.Call(node.equation, plans, copied, caster)
+        operation = functools.partial(nested.rebuild, nested.Call(node.equation, plans, copied, caster))
         results = [Value(tensor.dtype, dtype) for tensor, dtype in zip(node.outputs, decision.results, strict=True)]
         key = (id(node.equation), *(plan.key for plan in plans), *copied, caster)
-        operation = functools.partial(nested.rebuild, call)
         return self.builder.add(operation, key, [*copies, *operands], results, Backward.OWN_RULES)
+
+    def _plan_of_body(self, node: Node, body: Body, decision: Decision, offered: set[int]) -> "Plan":
+        inputs: Sequence[Any] = [tensor.dtype for tensor in body.inputs]
+        outputs: Sequence[Any] = [tensor.dtype for tensor in body.outputs]
+        with_copies = []
+        is_condition = node.name == "while" and body is node.bodies[1]
+        if node.name in primitives.PASS_OPERANDS and not is_condition:
+            positions = _jaxprs.operand_positions(node.equation, body.program)
+            inputs, outputs = [decision.operands[position] for position in positions], decision.results
+            with_copies = [index for index, position in enumerate(positions) if position in offered]
+        recompute = self.recompute and nested.may_recompute_inside(node.equation)
+        return Plan(self.decided, body, inputs, outputs, recompute=recompute, offered=with_copies)
 
     def _operands_with_copies(self, node: Node, operands: Sequence[Value]) -> set[int]:
         """The operands that are better narrowed outside the node than inside it."""
@@ -222,6 +247,10 @@ def _bind(equation: Any, changed_params: dict[str, Any], *inputs: Any) -> list[A
     return _jaxprs.bind(equation, inputs, **changed_params)
 
 
+def _transposed(permutation: Sequence[int], array: Any) -> Any:
+    return jnp.transpose(array, permutation)
+
+
 def _backward_of(node: Node) -> Backward:
     if node.equation.effects or node.region.decided:
         return Backward.OWN_RULES
@@ -232,13 +261,9 @@ def _backward_of(node: Node) -> Backward:
     if node.name in primitives.CHEAP or primitives.is_jax_activation(node.equation):
         return Backward.RECOMPUTED
     # Random numbers and indices have no derivative, so saving them is all that a checkpoint has to do.
-    takes_floats = any(tensor.shape and _is_floating(tensor) for tensor in node.inputs)
-    has_derivative = takes_floats and any(map(_is_floating, node.outputs))
+    takes_floats = any(tensor.shape and tensor.is_floating for tensor in node.inputs)
+    has_derivative = takes_floats and any(tensor.is_floating for tensor in node.outputs)
     return Backward.OWN_RULES if has_derivative or node.uses_any(primitives.CUSTOM_CALLS) else Backward.SAVED
-
-
-def _is_floating(tensor: Tensor) -> bool:
-    return tensor.dtype is None or jnp.issubdtype(tensor.dtype, jnp.inexact)
 
 
 def _operation_key(equation: Any) -> Hashable:

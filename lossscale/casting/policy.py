@@ -20,7 +20,7 @@ _DTYPES = {
     **dict.fromkeys(["float64", "f64"], jnp.float64),
 }
 _DTYPE_NAMES = (*_DTYPES, "half")
-_MIXED = {"mixed_float16": jnp.float16, "mixed_bfloat16": jnp.bfloat16}
+_MIXED = {"mixed_float16": jnp.float16, "mixed_bfloat16": jnp.bfloat16, "mixed_float8": jnp.bfloat16}
 _KEYS = {
     "params": "params",
     "p": "params",
@@ -68,13 +68,20 @@ class Policy:
         return _cast(tree, self.output_dtype, keep)
 
     def __repr__(self) -> str:
-        return f"Policy({', '.join(f'{name}={dtype}' for name, dtype in vars(self).items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={dtype}' for name, dtype in vars(self).items())})"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Float8Policy(Policy):
+    """The policy "mixed_float8". It casts as "mixed_bfloat16" does, and autocast runs dense matmuls in float8."""
 
 
 def get_policy(policy: str | Policy) -> Policy:
     """The policy with a Keras name or a jmp string. A `Policy` gives itself.
 
-    "mixed_float16" and "mixed_bfloat16" store and return float32. A dtype's name uses it for all three.
+    "mixed_float16" and "mixed_bfloat16" store and return float32. "mixed_float8" is "mixed_bfloat16" with
+    dense matmuls in float8 under `autocast`. A dtype's name uses it for all three.
     In "params=float32,compute=float16,output=float32", or "p=f32,c=f16", params default to float32,
     compute to params, and output to compute.
 
@@ -88,7 +95,7 @@ def get_policy(policy: str | Policy) -> Policy:
         raise TypeError(f"policy must be a Policy or a string, got {describe(policy)}. {_valid_policies()}")
     name = policy.strip().lower()
     if name in _MIXED:
-        return Policy(jnp.float32, _MIXED[name], jnp.float32)
+        return (Float8Policy if name == "mixed_float8" else Policy)(jnp.float32, _MIXED[name], jnp.float32)
     if name in _DTYPE_NAMES:
         return Policy(name, name, name)
     given: dict[str, str] = {}

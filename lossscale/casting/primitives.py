@@ -107,12 +107,6 @@ def is_numerical_routine(equation: Any) -> bool:
     )
 
 
-def is_in_jax_attention(equation: Any) -> bool:
-    """Whether it comes from `jax.nn.dot_product_attention`, which asks for float32 logits in every dtype."""
-    functions = _frames.jax_functions(equation.source_info)
-    return any("nn" in module and "dot_product_attention" in name for module, name in functions)
-
-
 def _defined_in(program: Any) -> tuple[list[str], str]:
     debug_info = _jaxprs.open_up(program)[0].debug_info
     return _frames.jax_module(debug_info.func_filename or ""), debug_info.func_name
@@ -147,10 +141,10 @@ def is_batched_dot(equation: Any) -> bool:
     return equation.primitive.name == "dot_general" and bool(equation.params["dimension_numbers"][1][0])
 
 
-def contraction_length(name: str, params: Any, left_shape: Any, right_shape: Any) -> Any:
-    """How many products each result of a matmul or convolution adds up."""
-    if name == "conv_general_dilated":
-        return math.prod(right_shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
-    is_dot = name == "dot_general"
-    numbers = params["dimension_numbers"] if is_dot else params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return math.prod(left_shape[axis] for axis in numbers[0][0])
+def contraction_length(equation: Any) -> Any:
+    """At most how many products each result of a matmul or convolution adds up."""
+    params, (left, right) = equation.params, (atom.aval.shape for atom in equation.invars[:2])
+    if equation.primitive.name == "conv_general_dilated":
+        return math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    numbers = params.get("dimension_numbers") or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return math.prod(left[axis] for axis in numbers[0][0])

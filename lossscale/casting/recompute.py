@@ -15,6 +15,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from lossscale import _jaxprs
+from lossscale._trees import is_narrow
 from lossscale.casting import paths
 from lossscale.casting.steps import Backward, Step, Value, run_in_order, structure
 
@@ -65,27 +66,28 @@ def _layer_of(steps: Sequence[Step], uses: Mapping[Value, int]) -> _Layer:
 
 
 def _split(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """Runs of steps, in an order in which they can run. Attention waits until the layer has made all its operands."""
+    """Runs of steps, in an order in which they can run. An attention waits until the layer has made its operands."""
     layer: list[Step] = []
-    attention: dict[Step, None] = {}
+    waiting: dict[Step, None] = {}
     for step in steps:
         if step.backward is Backward.LEFT_TO_XLA:
-            attention[step] = None
+            waiting[step] = None
             continue
-        if step.backward is Backward.OWN_RULES or any(value.producer in attention for value in step.inputs):
-            yield from (layer, list(attention))
-            layer, attention = [], {}
+        if step.backward is Backward.OWN_RULES or any(value.producer in waiting for value in step.inputs):
+            yield from (layer, list(waiting))
+            layer, waiting = [], {}
         layer.append(step)
         if step.backward is Backward.OWN_RULES or any(value.ends_layer for value in step.outputs):
             yield layer
             layer = []
-    yield from (layer, list(attention))
+    yield from (layer, list(waiting))
 
 
 def _pays(layer: Sequence[Step]) -> bool:
     """Whether it has float32 arithmetic that could be redone from something narrow."""
     has_narrow = any(value.is_narrowed for step in layer for value in (*step.inputs, *step.outputs))
-    return has_narrow and any(step.backward is Backward.RECOMPUTED for step in layer)
+    has_arithmetic = any(step.backward in (Backward.RECOMPUTED, Backward.IDENTITY) for step in layer)
+    return has_narrow and has_arithmetic and not any(step.spoils_checkpoint for step in layer)
 
 
 def _checkpoint(repeats: Sequence[_Layer]) -> Callable[..., list[Any]]:
@@ -113,6 +115,14 @@ def _save(array: Any) -> Any:
     return checkpoint_name(array, _SAVED)
 
 
+def _save_as_bits(array: Any) -> Any:
+    """JAX rounds a saved float as IEEE would, which flushes e4m3's smallest values and overflows its largest."""
+    if not is_narrow(array.dtype):
+        return _save(array)
+    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+    return lax.bitcast_convert_type(_save(bits), array.dtype)
+
+
 @jax.custom_jvp
 def _save_except_on_tpu(array: Any) -> Any:
     return array
@@ -135,6 +145,7 @@ def _second(first: Any, second: Any) -> Any:
 
 _MARKS: dict[Backward, Callable[[Any], Any]] = {
     Backward.SAVED: _save,
+    Backward.SAVED_AS_BITS: _save_as_bits,
     Backward.SAVED_EXCEPT_ON_TPU: _save_except_on_tpu,
 }
 

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from lossscale._checks import switch_setting
+from lossscale._checks import describe, switch_setting
 from lossscale._trees import is_narrow
 from lossscale.casting.levels import LEVELS, Rules
-from lossscale.casting.policy import Policy, get_policy
+from lossscale.casting.policy import Float8Policy, Policy, get_policy
 from lossscale.casting.regions import Region
 from lossscale.casting.selectors import Lists
 
@@ -20,6 +21,8 @@ class Settings:
     lists: Lists
     enabled: bool
     recompute: bool
+    scaling: str | None
+    reduce_dtype: np.dtype | None
 
     @classmethod
     def of(
@@ -32,6 +35,8 @@ class Settings:
         enabled: Any = True,
         recompute: Any = True,
         overrides: Any = None,
+        scaling: Any = None,
+        reduce_dtype: Any = None,
     ) -> "Settings":
         if not isinstance(level, str) or level.upper() not in LEVELS:
             raise ValueError(f"Unknown level {level!r}. Use one of {list(LEVELS)}, with the letter O.")
@@ -41,6 +46,8 @@ class Settings:
             Lists.of(allow, deny, overrides),
             switch_setting("enabled", enabled),
             switch_setting("recompute", recompute),
+            _scaling(scaling),
+            _reduce_dtype(reduce_dtype),
         )
 
     @property
@@ -55,17 +62,52 @@ class Settings:
     def narrows(self) -> bool:
         return bool(self.compute_dtypes)
 
+    @property
+    def needs_loss_scale(self) -> bool:
+        return np.dtype(np.float16) in self.compute_dtypes and self.scaling is None
+
+    @property
+    def scales_each_tensor(self) -> bool:
+        scales_float16 = self.scaling is not None and np.dtype(np.float16) in self.compute_dtypes
+        return self.narrows and not self.needs_loss_scale and (scales_float16 or isinstance(self.policy, Float8Policy))
+
     def policy_in(self, region: Region) -> Policy:
         return region.override or self.policy
 
     def dtype_in(self, region: Region) -> np.dtype:
         return self.policy_in(region).compute_dtype
 
+    def scales_float16_in(self, region: Region) -> bool:
+        return self.scaling is not None and self.dtype_in(region) == np.float16
+
     def rules_in(self, region: Region) -> Rules:
         if self.dtype_in(region).itemsize >= 4:
             return Rules.NOTHING
-        return LEVELS[self.level].rules_in(region)
+        rules = LEVELS[self.level].rules_in(region)
+        # Only a matmul has scales, so anything else in float16 could overflow.
+        return min(rules, Rules.MATMULS) if self.scales_float16_in(region) else rules
 
     def kernel_dtype_in(self, region: Region) -> np.dtype | None:
         """The type of a `half_precision` function's arguments, or None where it does nothing."""
-        return self.dtype_in(region) if self.rules_in(region) else None
+        if not self.rules_in(region):
+            return None
+        return np.dtype(jnp.bfloat16) if self.scales_float16_in(region) else self.dtype_in(region)
+
+
+def _scaling(scaling: Any) -> str | None:
+    if scaling is None or (isinstance(scaling, str) and scaling == "per_tensor"):
+        return scaling
+    raise ValueError(f"scaling must be None or 'per_tensor', got {describe(scaling)}. Give a loss scale as scaler=.")
+
+
+def _reduce_dtype(dtype: Any) -> np.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        if np.dtype(dtype) == np.float32:
+            return np.dtype(np.float32)
+    except TypeError:
+        pass
+    raise ValueError(
+        f"reduce_dtype must be None or jnp.float32, got {dtype!r}. None produces weight gradients in the compute dtype."
+    )

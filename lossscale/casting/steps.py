@@ -13,11 +13,13 @@ from lossscale import _jaxprs
 class Backward(enum.Enum):
     """How the backward pass gets a step's results, where it recomputes at all."""
 
+    IDENTITY = enum.auto()  # it gives its first operand another derivative, and only that needs the others
     LINEAR = enum.auto()  # recomputed, and its own derivative keeps no floating operand
     RECOMPUTED = enum.auto()
     SAVED = enum.auto()
+    SAVED_AS_BITS = enum.auto()  # for scaled values, which have no derivative
     SAVED_EXCEPT_ON_TPU = enum.auto()  # a TPU computes a matmul's operand inside that matmul, at no cost
-    LEFT_TO_XLA = enum.auto()  # part of attention, for which XLA has rewrites that a checkpoint would defeat
+    LEFT_TO_XLA = enum.auto()  # part of an attention that XLA fuses better without a checkpoint
     OWN_RULES = enum.auto()  # it has effects, a derivative rule or an unknown cost, so it is in no checkpoint
 
 
@@ -33,8 +35,8 @@ class Value:
         producer: The step that makes it.
         has_many_uses: Its gradient is a sum of too many terms to add up in half precision.
         ends_layer: It is an activation that passes from one layer to the next.
-        casts: Copies in other types, so that each is made once.
-        narrow_copy: Makes a narrow copy by a cheaper way than casting it here. The copy has no derivative.
+        casts: Copies in other types and formats, so that each is made once.
+        narrow_copy: Gives its parts in a format by a cheaper way than narrowing it here. They have no derivative.
     """
 
     traced_dtype: Any
@@ -45,7 +47,7 @@ class Value:
     has_many_uses: bool = False
     ends_layer: bool = False
     casts: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    narrow_copy: "Callable[[Any], tuple[Value, ...]] | None" = None
+    narrow_copy: "Callable[[Any], Sequence[Value]] | None" = None
 
     @property
     def is_narrowed(self) -> bool:
@@ -60,6 +62,7 @@ class Step:
         operation: Maps the input arrays to a list of output arrays.
         key: Equal for steps whose operations are the same.
         source: The source line and scopes that the operation had.
+        spoils_checkpoint: Recomputation does not pay in its layer.
     """
 
     operation: Callable[..., Sequence[Any]]
@@ -68,6 +71,7 @@ class Step:
     outputs: Sequence[Value]
     source: Any
     backward: Backward
+    spoils_checkpoint: bool = False
 
 
 def run_in_order(steps: Sequence[Step]) -> None:

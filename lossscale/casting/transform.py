@@ -34,6 +34,8 @@ def autocast(
     enabled: bool = True,
     recompute: bool = True,
     overrides: Overrides = None,
+    scaling: str | None = None,
+    reduce_dtype: Any = None,
 ) -> Callable[..., Any]:
     """Runs parts of `fn` in the policy's compute dtype. Parameters and their gradients stay float32.
 
@@ -52,6 +54,9 @@ def autocast(
         recompute: The backward pass recomputes float32 operations where that pays, so that it keeps mostly
             half-precision tensors. False keeps whatever JAX would.
         overrides: Another policy for these modules or lines. The innermost match wins, and `deny` wins over all.
+        scaling: "per_tensor" scales each float16 matmul's operands and gradient by powers of two, so that nothing
+            overflows and no loss scale is needed. "mixed_float8" always does, and bfloat16 has no need to.
+        reduce_dtype: `jnp.float32` produces weight gradients in float32, so that devices add them up in it.
 
     Returns:
         A function with the arguments and results of `fn`.
@@ -63,7 +68,15 @@ def autocast(
                [2., 2.]], dtype=float32)
     """
     settings = Settings.of(
-        policy, level=level, allow=allow, deny=deny, enabled=enabled, recompute=recompute, overrides=overrides
+        policy,
+        level=level,
+        allow=allow,
+        deny=deny,
+        enabled=enabled,
+        recompute=recompute,
+        overrides=overrides,
+        scaling=scaling,
+        reduce_dtype=reduce_dtype,
     )
     return wrap(fn, settings)
 

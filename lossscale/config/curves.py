@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from lossscale._frames import warn
 from lossscale.config import plateau
-from lossscale.config.fields import IGNORED, ConfigError, Field, integer, listing, number, one_of, switch, warn
+from lossscale.config.fields import IGNORED, ConfigError, Field, integer, listing, number, one_of, switch
 
 
 class Clock(NamedTuple):

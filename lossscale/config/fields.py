@@ -4,9 +4,7 @@ import inspect
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lossscale._checks import describe, is_real_scalar, nearest
@@ -17,7 +15,6 @@ REQUIRED = object()
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_PACKAGE = str(Path(__file__).parents[1])
 
 
 class ConfigError(ValueError):
@@ -30,14 +27,6 @@ class Field(NamedTuple):
 
 
 IGNORED = Field(lambda value, path: None, None)
-
-
-def warn(message: str) -> None:
-    """Warns at the caller's own line."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _clean(text: str) -> str:

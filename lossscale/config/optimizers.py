@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from lossscale._frames import warn
 from lossscale._trees import PyTree, map_named, named_leaves
 from lossscale.config import fields
-from lossscale.config.fields import IGNORED, Field, number, one_of, switch, warn
+from lossscale.config.fields import IGNORED, Field, number, one_of, switch
 from lossscale.config.schedules import Factories, Run, read_schedule
 from lossscale.master_weights import with_master_weights
 

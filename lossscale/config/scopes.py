@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from lossscale import _nnx_graph
+from lossscale import _frames, _nnx_graph
 from lossscale._checks import nearest
 from lossscale._trees import PyTree, map_named, named_leaves, path_name
 from lossscale.casting import paths
@@ -105,7 +105,7 @@ def _partition(
         labels = _claims(labelled, names, aliases, classes)
         frozen = [name for name in names if name not in labels]
         if frozen and warn_of_frozen:
-            fields.warn(
+            _frames.warn(
                 f"These parameters are in no scope and are frozen: {_some(frozen)}. "
                 "To train them, add an optimizer with scope: all."
             )

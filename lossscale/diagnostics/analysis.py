@@ -28,6 +28,8 @@ def analyze(
     allow: Selectors = (),
     deny: Selectors = (),
     overrides: Overrides = None,
+    scaling: str | None = None,
+    reduce_dtype: Any = None,
 ) -> Report:
     """Runs `loss_fn(params, *args)` and its gradient under autocast, and reports what half precision does to them.
 
@@ -37,7 +39,7 @@ def analyze(
         loss_fn: Your float32 loss function, not yet autocast. It returns the loss or `(loss, aux)`.
         params: What the gradient is taken of: a pytree, or an NNX or Equinox module.
         *args: The other arguments, such as one batch.
-        policy: As for `autocast`, and so are `level`, `allow`, `deny` and `overrides`.
+        policy: As for `autocast`, and so are `level`, `allow`, `deny`, `overrides`, `scaling` and `reduce_dtype`.
         loss_scale: The scale to judge the backward pass at: a number, or whatever `get_scaler` takes.
 
     Examples:
@@ -55,9 +57,13 @@ def analyze(
     if not is_real_scalar(loss_scale) and not isinstance(loss_scale, bool | str | None):
         loss_scale = on_host(get_scaler(loss_scale).loss_scale).min()
     scale = scale_setting("loss_scale", loss_scale)
-    settings = Settings.of(policy, level=level, allow=allow, deny=deny, overrides=overrides)
+    settings = Settings.of(
+        policy, level=level, allow=allow, deny=deny, overrides=overrides, scaling=scaling, reduce_dtype=reduce_dtype
+    )
     subject = Subject(loss_fn, (params, *args), settings)
 
+    if settings.scales_each_tensor:
+        scale = 1.0  # each tensor's own scale cancels it
     loss_program, gradient_program = subject.loss_program(quiet=False), subject.gradient_program()
     forward = Survey.of(loss_program, widened=True)
     backward = Survey.of(gradient_program, widened=True, scale=scale)
@@ -70,7 +76,8 @@ def analyze(
         forward=forward.tallies,
         backward=backward.tallies,
         first_nonfinite=in_forward or _backward_finding(subject, gradient_program, backward, scale),
-        suggested_scale=repair.suggest_scale(backward.tallies.values()),
+        suggested_scale=1.0 if settings.scales_each_tensor else repair.suggest_scale(backward.tallies.values()),
+        _scales_each_tensor=settings.scales_each_tensor,
         suggested_deny=suggested_deny or list(settings.lists.deny),
         deny_repairs=suggested_deny is not None,
     )

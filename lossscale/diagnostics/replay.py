@@ -1,6 +1,7 @@
 """Running a traced program one equation at a time, so that each result can be measured and then freed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from lossscale import _frames, _jaxprs
-from lossscale.casting import primitives
+from lossscale.casting import primitives, product
 from lossscale.casting.regions import Region
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
@@ -90,6 +91,11 @@ class Replay:
             return []
         if site.primitive in _CALLS:
             return self.run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs, site)
+        if equation.primitive is product.product_p:
+            avals = (atom.aval for atom in equation.invars)
+            return self.run(jax.make_jaxpr(functools.partial(product.evaluate, **params))(*avals), inputs, site)
+        if site.primitive == "reduce_precision" and is_half(equation.invars[0].aval.dtype):
+            return inputs  # it only keeps the compiler from skipping a rounding
         if site.primitive == "cond":
             return self.run(params["branches"][int(inputs[0].array)], inputs[1:], site)
         if site.primitive == "scan" and params["length"]:

@@ -78,6 +78,7 @@ class Report:
     _dtype: str
     _histogram: np.ndarray
     _deny_repairs: bool
+    _scales_each_tensor: bool
 
     @classmethod
     def of(
@@ -122,6 +123,8 @@ class Report:
 
     def _advice_on_underflow(self) -> str:
         scale = readable(self.suggested_scale)
+        if self._scales_each_tensor:
+            return "Nothing is non-finite, and each tensor has a scale of its own: train with no loss scale."
         worst = max((values.flushed for values in self.backward.values()), default=0)
         if worst < _NOTABLE_SHARE:
             return f"Nothing is non-finite and few gradients flush to zero: train from scale {scale}."
