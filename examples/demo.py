@@ -1,4 +1,4 @@
-"""Train one float32 Flax model three ways: in float32, in float16 without loss scaling, and with lossscale."""
+"""Train one float32 Flax model in float32, and in float16 with no scaling, a loss scale and per-tensor scales."""
 
 import argparse
 import functools
@@ -16,6 +16,7 @@ RUNS = {
     "float16, no scaling": ls.mixed_precision("mixed_float16", scaler=None),
     # A short interval, so that a short run shows the scale at work.
     "float16, lossscale": ls.mixed_precision("mixed_float16", scaler=ls.dynamic(growth_interval=10)),
+    "float16, per tensor": ls.mixed_precision("mixed_float16", scaling="per_tensor"),
 }
 
 
@@ -39,9 +40,13 @@ def train(name, amp, patches, steps=photograph.STEPS, seed=0):
 def save_plot(histories, path):
     figure = Figure(figsize=(8, 6), layout="constrained")
     loss_axes, scale_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    for (name, run), color in zip(histories.items(), ("0.55", "#e69f00", "#0072b2"), strict=True):
-        loss_axes.semilogy(run["step"], run["loss"], color=color, label=name, linewidth=3 if name == "float32" else 1.3)
-    scale_axes.step(run["step"], run["loss_scale"], where="post", color=color, label=name)
+    colors = dict(zip(histories, ("0.55", "#e69f00", "#0072b2", "#009e73"), strict=True))
+    for name, run in histories.items():
+        width = 3 if name == "float32" else 1.3
+        loss_axes.semilogy(run["step"], run["loss"], color=colors[name], label=name, linewidth=width)
+    name = "float16, lossscale"
+    run = histories[name]
+    scale_axes.step(run["step"], run["loss_scale"], where="post", color=colors[name], label=name)
     skipped = ~run["finite"]
     scale_axes.plot(run["step"][skipped], run["loss_scale"][skipped], "x", color="#d5321e", label="skipped step")
     scale_axes.set_yscale("log", base=2)

@@ -67,6 +67,14 @@ def store_value(variable: Any, value: Any) -> None:
         variable.set_raw_value(value)
 
 
+def share_refs(originals: Sequence[Any], copies: Sequence[Any]) -> None:
+    """Makes each copy write into the Refs of its original. NNX gives a copy new ones, and never reads them back."""
+    refs = {path: x.get_raw_value() for path, x in walk(originals) if _holds_ref(x)} if originals else {}
+    for path, variable in walk(copies) if refs else ():
+        if path in refs:
+            variable.set_raw_value(refs[path])
+
+
 def clone(tree: PyTree) -> PyTree:
     """`tree` with copies of its NNX objects, which share arrays with the originals."""
     nodes, remainder = _take_nodes(tree)
@@ -88,16 +96,14 @@ class Carrier:
         self._nodes, self._remainder = _take_nodes(self._holders)
         self._copies: list[Any] = []
 
-    def lend(self, *, share_refs: bool = True) -> tuple[Callable[..., Any], list[Any], dict[str, Any], list[Any]]:
+    def lend(self, *, with_same_refs: bool = True) -> tuple[Callable[..., Any], list[Any], dict[str, Any], list[Any]]:
         """Inside the trace: the function, its arguments and keywords on copies, and all its operands.
 
-        With `share_refs`, a copy writes straight into the Refs of its original.
+        Without `with_same_refs`, what the call writes into a Ref is lost.
         """
         self._copies = clone(self._nodes)
-        if self._nodes and share_refs:
-            for (_, original), (_, copy) in zip(walk(self._nodes), walk(self._copies), strict=True):
-                if _holds_ref(original):
-                    copy.set_raw_value(original.get_raw_value())
+        if with_same_refs:
+            share_refs(self._nodes, self._copies)
         copied = self._remainder.fill(self._copies)
         operands = [copied.get(i, x) for i, x in enumerate(self._operands)]
         first_keyword = len(operands) - len(self._keywords)

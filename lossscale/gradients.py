@@ -48,12 +48,14 @@ def value_and_grad(
         holder = _holder_of(source)  # again, because an nnx.Optimizer changes between calls
         scaler = get_scaler(holder)
         positions = _positions(specs, len(args))
+        nodes = _nnx_graph.nodes_in((args, kwargs))
 
         def scaled_fn(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+            if nodes:
+                _nnx_graph.share_refs(nodes, _nnx_graph.nodes_in((args, kwargs)))
             value = fn(*args, **kwargs)
             return scaler.scale(_loss_of(value, has_aux)), value
 
-        nodes = _nnx_graph.nodes_in((args, kwargs))
         statistics = _nnx_graph.snapshot_statistics(nodes) if nodes else []
         value, grads = _differentiate(scaled_fn, specs, positions, args, kwargs, with_nnx=bool(nodes))
         grads = scaler.unscale(grads)

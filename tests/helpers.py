@@ -45,6 +45,7 @@ def update_then_apply(tx, grads, opt_state, params, **extra):
 
 
 both_paths = pytest.mark.parametrize("apply", [update_then_apply, ls.apply_gradients])
+both_halves = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 
 
 def all_equations(jaxpr):
@@ -54,10 +55,13 @@ def all_equations(jaxpr):
             yield from all_equations(body)
 
 
+def matmul_dtypes(jaxpr, primitives=MATMULS):
+    """The name of the last operand's dtype for each of these primitives in a program, in order."""
+    return [eqn.invars[:2][-1].aval.dtype.name for eqn in all_equations(jaxpr) if eqn.primitive.name in primitives]
+
+
 def operand_dtypes(fn, *args, primitives=MATMULS):
-    """The name of the last operand's dtype for each of these primitives in `fn`'s program, in order."""
-    equations = all_equations(jax.make_jaxpr(lambda: fn(*args))().jaxpr)
-    return [eqn.invars[:2][-1].aval.dtype.name for eqn in equations if eqn.primitive.name in primitives]
+    return matmul_dtypes(jax.make_jaxpr(lambda: fn(*args))().jaxpr, primitives)
 
 
 def cosine(first, second):

@@ -3,10 +3,11 @@
 import jax
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
 import lossscale as ls
-from examples import demo, finetune_gpt2, photograph, repair_t5
+from examples import demo, finetune_gpt2, photograph, repair_t5, small_llama
 from examples.hub import ModelFilesError, model_files
 from tests.helpers import ROOT
 
@@ -14,8 +15,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_demo_needs_scaling_and_gets_it(tmp_path):
-    full, unscaled, scaled = demo.main(["--plot", str(tmp_path / "demo.png")]).values()
+    full, unscaled, scaled, per_tensor = demo.main(["--plot", str(tmp_path / "demo.png")]).values()
     assert abs(scaled - full) < 0.5
+    assert abs(per_tensor - full) < 0.5
     assert unscaled < full - 3
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
@@ -41,6 +43,12 @@ def test_the_tour_runs():
     assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
 
 
+def test_a_sharded_llama_with_fused_attention_follows_float32():
+    full, half = small_llama.main([]).values()
+    assert 0 < np.abs(half.losses / full.losses - 1).max() < 0.02
+    assert half.losses[-1] < half.losses[0] * 0.7
+
+
 def download(model):
     try:
         model_files(model, "config.json", "model.safetensors", "tokenizer.json")
@@ -51,13 +59,19 @@ def download(model):
 @pytest.mark.pretrained
 def test_distilgpt2_follows_float32():
     download("distilbert/distilgpt2")
-    assert finetune_gpt2.main([]) < 0.01
+    full, half, per_tensor, float8 = finetune_gpt2.main([]).values()
+    assert 0 < np.abs(half.losses / full.losses - 1).max() < 0.01
+    assert 0 < np.abs(per_tensor.losses / full.losses - 1).max() < 0.003
+    assert per_tensor.skipped_steps == 0
+    assert 0 < abs(float8.held_out_loss / full.held_out_loss - 1) < 0.005
 
 
 @pytest.mark.pretrained
 def test_flan_t5_is_repaired():
     download("google/flan-t5-small")
-    full, half, repaired, share_in_float16 = repair_t5.main([])
+    full, half, repaired, share_in_float16, loss_error, gradient_error = repair_t5.main([])
     assert not ls.all_finite(half)
     assert repaired == pytest.approx(full, rel=0.01)
     assert share_in_float16 > 0.9
+    assert loss_error < 0.001
+    assert 0 < gradient_error < 0.005

@@ -17,6 +17,7 @@ def test_o1_matches_float32(name, framework):
     assert loss == pytest.approx(float(expected_loss), rel=0.01)
     assert 0.999 < cosine(grads, expected) < 1
     dtypes = operand_dtypes(lambda: ls.grad(ls.autocast(loss_fn), ls.noop())(nnx.clone(params)))
+    assert "float16" in dtypes
     assert dtypes.count("float32") <= (4 if name == "transformer" else 0)  # the rotary outer products
 
 
@@ -37,6 +38,7 @@ def test_trains(name, framework, policy, level):
         nnx.update(model, params)
         return loss, model, state
 
+    assert policy.removeprefix("mixed_") in operand_dtypes(lambda: amp.autocast(loss_fn)(nnx.clone(model)))
     state, losses = tx.init(model if framework == "linen" else nnx.state(model, nnx.Param)), []
     for _ in range(40):
         loss, model, state = step(model, state)

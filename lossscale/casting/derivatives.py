@@ -70,7 +70,13 @@ def as_softmax_of(axes: tuple[int, ...], probabilities: Any, logits: Any) -> Any
 
 @as_softmax_of.defjvp
 def _(axes: tuple[int, ...], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    weights, change = primals[0].astype(FLOAT32), tangents[1]
-    # Rounded weights no longer add up to one, which would swamp the small derivative of a peaked row.
-    mean_change = (weights * change).sum(axes, keepdims=True) / weights.sum(axes, keepdims=True)
-    return as_softmax_of(axes, *primals), (weights * (change - mean_change)).astype(primals[0].dtype)
+    # The checkpoint keeps the backward pass from saving the probabilities in float32.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def derivative(probabilities: Any, change: Any) -> Any:
+        weights = probabilities.astype(FLOAT32)
+        # Rounded weights no longer add up to one, which would swamp the small derivative of a peaked row.
+        mean_change = (weights * change).sum(axes, keepdims=True) / weights.sum(axes, keepdims=True)
+        return (weights * (change - mean_change)).astype(probabilities.dtype)
+
+    probabilities = as_softmax_of(axes, *primals)
+    return probabilities, derivative(probabilities, tangents[1])

@@ -233,8 +233,8 @@ class Plan:
         if node.name not in nested.TAKE_COPIES:
             return set()
         chosen = {position for position, value in enumerate(operands) if value.narrow_copy}
-        if node.name == "shard_map":  # it may gather them on the way in
-            chosen.update(i for i, tensor in enumerate(node.inputs) if not self.decided.flow.is_computed(tensor))
+        if node.name == "shard_map":
+            chosen.update(i for i in range(len(operands)) if _may_be_gathered(node, i, self.decided.flow))
         elif node.name in primitives.LOOPS:
             in_body = _jaxprs.loop_operands(node.equation)
             positions = _jaxprs.operand_positions(node.equation, node.bodies[0].program)
@@ -245,6 +245,16 @@ class Plan:
 
 def _bind(equation: Any, changed_params: dict[str, Any], *inputs: Any) -> list[Any]:
     return _jaxprs.bind(equation, inputs, **changed_params)
+
+
+def _may_be_gathered(shard_map: Node, position: int, flow: Flow) -> bool:
+    """Whether an operand is a weight that shards share, and so may be brought together on its way in."""
+    params, tensor = shard_map.equation.params, shard_map.inputs[position]
+    split_over = set(jax.tree.leaves(tuple(params["in_specs"][position])))
+    if flow.is_computed(tensor) or split_over >= set(params["newly_manual_axes"]):
+        return False
+    copies = flow.copies_of(tensor)
+    return not split_over or any(user.is_matmul and user.inputs[1] is copy for copy in copies for user in copy.users)
 
 
 def _transposed(permutation: Sequence[int], array: Any) -> Any:

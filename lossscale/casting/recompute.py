@@ -130,17 +130,14 @@ def _save_except_on_tpu(array: Any) -> Any:
 
 @_save_except_on_tpu.defjvp
 def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    # The back end is not known until the program is lowered. The compiler drops the version that is not chosen.
     (array,), (tangent,) = primals, tangents
-    return lax.platform_dependent(_save(array), array, default=_first, tpu=_second), tangent
+    return _choose_for_back_end(_save(array), array), tangent
 
 
-def _first(first: Any, second: Any) -> Any:
-    return first
-
-
-def _second(first: Any, second: Any) -> Any:
-    return second
+@jax.jit  # so that an eager call compiles it once
+def _choose_for_back_end(saved: Any, recomputed: Any) -> Any:
+    """The back end is not known until the program is lowered. The compiler drops the version that is not chosen."""
+    return lax.platform_dependent(default=lambda: saved, tpu=lambda: recomputed)
 
 
 _MARKS: dict[Backward, Callable[[Any], Any]] = {

@@ -42,7 +42,7 @@ class Subject:
         return jax.make_jaxpr(gradient)(np.float32(1))
 
     def _loss(self, *args: Any, quiet: bool = True) -> jax.Array:
-        fn, copies, _, _ = Carrier(self.fn, args, {}).lend(share_refs=False)
+        fn, copies, _, _ = Carrier(self.fn, args, {}).lend(with_same_refs=False)
         with contextlib.nullcontext() if self.settings.narrows else full_precision():
             value = run_call(fn, copies, {}, self.settings, locate=True, quiet=quiet)
         loss = value[0] if isinstance(value, tuple | list) and len(value) == 2 else value
