@@ -11,7 +11,7 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
-# The demo, the notebook and the two pretrained models, which it downloads.
+# The demo, the notebook, the sharded Llama and the two pretrained models, which it downloads.
 test-slow: $(VENV)/.has-test $(VENV)/.has-pretrained
 	$(BIN)/python -m pytest -q -rs -m slow $(ARGS)
 

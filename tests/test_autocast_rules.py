@@ -356,9 +356,12 @@ def test_an_eager_call_keeps_nothing_alive(settings):
         ls.autocast(lambda x: jax.named_scope("other")(jnp.sin)(passing(lasting(x))), **settings)(x)
         return weakref.ref(x), weakref.ref(captured)
 
-    references = call()
-    gc.collect()
-    assert references[0]() is None
+    gc.disable()
+    try:
+        references = call()
+        assert references[0]() is None
+    finally:
+        gc.enable()
     jax.clear_caches()
     gc.collect()
     assert references[1]() is None

@@ -134,6 +134,13 @@ def test_the_backward_pass_adds_up_in_float32(half, settings):
     assert 0 < relative_error(ours(*args), jax.grad(loss_fn, (0, 1))(*args)) < jnp.finfo(half).eps
 
 
+def test_a_change_of_units_between_matmuls_loses_no_gradient():
+    def loss_fn(w):
+        return ((1e7 * (X @ w) + WEIGHTS[1, 0]) / 1e7 @ w).sum()
+
+    assert 0 < relative_error(jax.grad(ls.autocast(loss_fn))(WEIGHTS[0]), jax.grad(loss_fn)(WEIGHTS[0])) < 2e-3
+
+
 @pytest.mark.parametrize("shared", [lambda w: w / 2, lambda w: w @ np.eye(8, dtype="f")], ids=["float32", "narrow"])
 def test_the_gradients_of_many_uses_add_up_in_float32(shared):
     def loss_fn(w):

@@ -30,6 +30,7 @@ def test_three_changed_lines_train_as_float32_does(diff):
     lines = diff.splitlines()
     before, after = (run("\n".join(line[1:] for line in lines if not line.startswith(sign))) for sign in "+-")
     assert sum(line.startswith("+") for line in lines) == 3
+    assert before["loss"] != after["loss"]  # something was narrowed
     assert max(before["loss"], after["loss"]) < 1e-3
 
 

@@ -1,6 +1,7 @@
 """The two promises: released programs keep working, and released checkpoints and configs keep opening."""
 
 import inspect
+import pickle
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from flax import serialization
 
 import lossscale as ls
 from tests.frozen.states import GRADIENTS, states
-from tests.helpers import ROOT
+from tests.helpers import ROOT, operand_dtypes
 
 FROZEN = ROOT / "tests" / "frozen"
 
@@ -41,7 +42,9 @@ def public_api():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     report = ls.analyze(lambda w: (w @ w).sum(), jnp.full((2, 2), 300.0))
     state = ls.zero_on_overflow().init(0.0)
-    for result in (ls.mixed_precision(), state, ls.stats(state), report, report.first_nonfinite, report.forward[""]):
+    explanation = ls.explain(jnp.matmul, jnp.eye(2), jnp.eye(2))
+    results = (ls.mixed_precision(), state, ls.stats(state), report, report.first_nonfinite, report.forward[""])
+    for result in (*results, explanation, explanation.rows[0]):
         yield from describe(f"result {type(result).__name__}", type(result))
 
 
@@ -66,6 +69,13 @@ def test_version_1_checkpoints_open_whole(kind, template_and_expected):
     assert tuple(ls.stats(restored["linen"])) == (16, True, 2, 3, 0)
     chex.assert_trees_all_equal_dtypes(jax.tree.leaves(restored), jax.tree.leaves(expected))
     chex.assert_trees_all_close(jax.tree.leaves(restored), jax.tree.leaves(expected), rtol=1e-5)
+
+
+def test_a_pickled_version_1_bundle_means_the_same():
+    amp = pickle.loads((FROZEN / "v1" / "mixed_precision.pickle").read_bytes())
+    model = amp.autocast(lambda x: jax.named_scope("head")(jnp.matmul)(x @ x, x))
+    assert (amp.level, amp.scaler.loss_scale) == ("O2", 1024)
+    assert operand_dtypes(model, jnp.eye(2)) == ["float16", "float32"]
 
 
 def test_a_version_1_config_means_the_same():

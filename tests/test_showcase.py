@@ -1,4 +1,4 @@
-"""The demo, the notebook and the pretrained models at full size. `make test-slow` runs them."""
+"""The demo, the notebook, the sharded Llama and the pretrained models at full size. `make test-slow` runs them."""
 
 import jax
 import nbclient

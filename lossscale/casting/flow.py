@@ -94,6 +94,10 @@ class Flow:
         if node.name != "add" or not self.is_activation(result := node.outputs[0]):
             return False
         is_bias = (x.shape and x.shape != result.shape for x in node.inputs)
+        # After a change of units, the gradient may be far smaller or larger than the matmuls' own.
+        products = (x for term in node.inputs for x in term.producers if x.name in ("mul", "div"))
+        if any(not factor.shape for product in products for factor in product.inputs):
+            return False
         return any(is_bias) and result not in self._sensitive and result not in self._protected
 
     # Attention

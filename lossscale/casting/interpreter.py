@@ -81,7 +81,12 @@ class Interpreter:
         body = study.flow.graph.body
         decided = Decided(self.settings, study.flow, study.decisions, self.locate, caster_of)
         plan = Plan(decided, body, [], [tensor.dtype for tensor in body.outputs], recompute=recompute)
-        return remainder.fill(plan.run())
+        results = plan.run()
+        # The graph has cycles, which would keep an eager call's arguments alive until a garbage collection.
+        for tensor, value in plan.values.items():
+            tensor.constant = value.array = None
+        body.program = plan.program = None
+        return remainder.fill(results)
 
     def call(self, fn: Callable[[], PyTree], operands: Sequence[Any] = ()) -> PyTree:
         """Traces and runs a derivative or batching rule."""

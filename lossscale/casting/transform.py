@@ -94,6 +94,13 @@ def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
     return autocast_fn
 
 
+class Autocast(Settings):
+    """The name and fields under which release 0.1.0 pickled the settings of a `mixed_precision` bundle."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "lists" in state else vars(Settings.of(**state)))
+
+
 class TracedCall(NamedTuple):
     interpreter: Interpreter
     study: Study
