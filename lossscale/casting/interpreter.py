@@ -79,7 +79,7 @@ class Interpreter:
             return dataclasses.replace(self, region=node.region, leaf_paths=leaf_paths, rule=rule)
 
         body = study.flow.graph.body
-        decided = Decided(self.settings, study.flow, study.decisions, self.locate, caster_of)
+        decided = Decided(study.flow, study.decisions, self.locate, caster_of)
         plan = Plan(decided, body, [], [tensor.dtype for tensor in body.outputs], recompute=recompute)
         results = plan.run()
         # The graph has cycles, which would keep an eager call's arguments alive until a garbage collection.

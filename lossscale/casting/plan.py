@@ -19,7 +19,6 @@ from lossscale.casting.formats import Format
 from lossscale.casting.graph import FLOAT32, Body, Node, Tensor
 from lossscale.casting.matmul import add_matmul
 from lossscale.casting.recompute import run_with_recomputation
-from lossscale.casting.settings import Settings
 from lossscale.casting.softmax import softmax_of
 from lossscale.casting.steps import Backward, Value, run_in_order, structure
 
@@ -36,7 +35,6 @@ class Decided:
         caster_of: Gives the autocast for a node's derivative rules, which JAX traces late.
     """
 
-    settings: Settings
     flow: Flow
     decisions: dict[Node, Decision]
     locate: bool
@@ -118,7 +116,8 @@ class Plan:
         builder.source = node.source
         builder.left_to_xla = decision.left_to_xla
         results: Sequence[Value]
-        if decision.choice is not None:
+        if decision.lowering is Lowering.MATMUL:
+            assert decision.choice is not None
             result = add_matmul(builder, node, decision.choice.recipe, list(map(self._value_of, node.inputs)), flow)
             builder.steps[-1].spoils_checkpoint = decision.spoils_checkpoint
             results = [builder.cast(result, decision.results[0])]
