@@ -35,6 +35,28 @@ def test_depth_32_is_allowed(tmp_path):
         assert load(tmp_path, '{"a": ' * 32 + "1" + "}" * 32, name)
 
 
+# At these lengths a quadratic reader would not finish.
+LONG_SCALARS = {
+    "digits and a letter": "1" * 500_000 + "x",
+    "digits": "1" * 500_000,
+    "hexadecimal": "0x" + "f" * 500_000,
+    "base 60": "1:" * 250_000 + "1.5",
+}
+
+
+@pytest.mark.parametrize("case", LONG_SCALARS)
+def test_a_long_scalar_stays_text_and_is_refused_as_a_number(tmp_path, case):
+    config = load(tmp_path, f"learning_rate: {LONG_SCALARS[case]}")
+    assert config == {"learning_rate": LONG_SCALARS[case]}
+    with pytest.raises(ConfigError, match=r"^lr\.learning_rate: .{20,120}$"):
+        build_schedule(config, 1, 1)
+
+
+def test_long_numbers_in_json(tmp_path):
+    text = f'{{"seed": {2**128}, "long": {"1" * 5000}, "rate": 0.5{"0" * 500_000}}}'
+    assert load(tmp_path, text, "a.json") == {"seed": 2**128, "long": "1" * 5000, "rate": 0.5}
+
+
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(12))
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40))
 REFUSED = {
@@ -50,6 +72,7 @@ REFUSED = {
     "deep through aliases": ("a.yaml", ALIAS_TOWER, "nested more than 32"),
     "wide through aliases": ("a.yaml", ALIAS_BOMB, "aliases expand"),
     "alias of itself": ("a.yaml", "a: &a [*a]", "no finished anchor"),
+    "many merges": ("a.yaml", "a:\n" + "  <<: {}\n" * 1001, "a.<< occurs over 1000 times"),
     "two documents": ("a.yaml", "a: 1\n---\nb: 2", "2 documents"),
     "empty": ("a.yaml", "", "holds no keys"),
     "tab": ("a.yaml", "a:\n\tb: 1", "line 2.*\n.*not tabs"),

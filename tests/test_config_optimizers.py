@@ -21,7 +21,7 @@ def first_update(config, params, grads=None, **options):
     return jax.tree.map(lambda x: np.round(np.float64(x), 4).tolist(), tx.update(grads, tx.init(params), params)[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*(clip_grad|regularizer wins)")
+@pytest.mark.filterwarnings("ignore:.*(clip_grad|regularizer wins|exempts nothing)")
 def test_reproduces_the_recorded_parameters():
     recorded = reference("optimizer_traces.json")
 
@@ -42,7 +42,7 @@ def test_reproduces_the_recorded_parameters():
         chex.assert_trees_all_close(history, stack(row["params"]), atol=2e-5, rtol=0, custom_message=row["id"])
 
 
-@pytest.mark.filterwarnings("ignore:.*(clip_grad|as written|layerwise_decay)")
+@pytest.mark.filterwarnings("ignore:.*(clip_grad|as written|layerwise_decay|exempts nothing)")
 def test_every_shipped_section_builds():
     params = {"blocks": [{"w": jnp.ones((2, 2))}], "bias": jnp.ones(2)}
     for row in reference("paddleclas_configs.json")["configs"]:
@@ -98,6 +98,30 @@ def test_every_optimizer_exempts_what_is_named(name, exemption):
     updates = first_update(config, params, optimizers={"Lion": optax.lion})
     assert updates["fc"]["bias"] == updates["LayerNorm_0"]["scale"] == [0]
     assert updates["fc"]["kernel"][0][0] < 0
+
+
+@pytest.mark.parametrize("words", ["bias,norm", "bias, norm,", "bias\N{FULLWIDTH COMMA}norm", ["bias, norm"]])
+def test_commas_separate_exemption_words(words):
+    config = {"name": "SGD", "lr": 1, "weight_decay": 0.5, "no_weight_decay_name": words}
+    assert first_update(config, {"bias": 1, "norm": 1, "w": 1}) == {"bias": 0, "norm": 0, "w": -0.5}
+
+
+@pytest.mark.parametrize("at_build", [True, False])
+@pytest.mark.parametrize("scope", ["all", "fc"])
+def test_an_exemption_word_that_matches_nothing_warns_once(scope, at_build):
+    params = {"fc": {"bias": jnp.ones(()), "norm": jnp.ones(())}}
+    config = {"name": "SGD", "scope": scope, "lr": 1, "weight_decay": 0.5, "no_weight_decay_name": "biases norm *w"}
+    with pytest.warns(UserWarning, match=r"contains 'biases', '\*w', .*Did you mean 'bias'") as caught:
+        tx, _ = build_optimizer(config, 1, 1, params if at_build else None)
+        tx.update(params, tx.init(params), params)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_exemption_words_may_name_another_scope_and_need_no_match_without_decay():
+    keys = {"lr": 1, "weight_decay": 0.5, "no_weight_decay_name": "bias norm"}
+    config = [{"SGD": {"scope": "head", **keys}}, {"SGD": keys}]
+    assert first_update(config, {"head": {"bias": 1}, "norm": 1}) == {"head": {"bias": 0}, "norm": 0}
+    assert first_update({"name": "SGD", "lr": 1, "no_weight_decay_name": "bias"}, {"w": 1}) == {"w": 0}
 
 
 def test_adamwdl_decays_once_and_scales_each_layer():
@@ -163,6 +187,32 @@ def test_scopes(wrap, scopes, expected):
     assert [-update for update in jax.tree.leaves(updates)] == expected
 
 
+@pytest.mark.parametrize("above", [(), ("params",), ("params", "encoder")])
+@pytest.mark.parametrize(
+    ("scope", "whole_names", "expected"),
+    [
+        (r"blocks\.[01]", True, [0, 1]),
+        (r"blocks/(1|2)", True, [1, 2]),
+        (r".*\.1", True, [1]),
+        (r"blocks\.1\d?\.w", True, [1, 10, 11]),
+        (r"blocks\.[01].*", True, [0, 1, 10, 11]),
+        (r"(\w+/?)+/1", True, [1]),
+        (r"blocks\.[01]", False, [0, 1, 10, 11]),
+    ],
+)
+def test_a_pattern_matches_whole_layer_names(above, scope, whole_names, expected):
+    params = {"blocks": [{"w": 1} for _ in range(12)]}
+    for name in reversed(above):
+        params = {name: params}
+    updates = first_update(scoped(scope, "all"), params, params, whole_names=whole_names)
+    assert [index for index, update in enumerate(jax.tree.leaves(updates)) if update == -1] == expected
+
+
+def test_a_pattern_anchored_at_the_top_stays_there():
+    params = {"fc1": 1, "head": {"fc": 1}}
+    assert first_update(scoped("^fc", "all"), params, params) == {"fc1": -1, "head": {"fc": -2}}
+
+
 @pytest.mark.parametrize("optimizer_class", [nnx.Optimizer, ls.nnx.Optimizer])
 def test_class_names_are_scopes_and_one_scaler_skips_them_all(optimizer_class):
     model = Whole()
@@ -196,6 +246,12 @@ def test_parameters_in_no_scope_are_frozen_with_one_warning(at_build):
         (scoped("backbone", ".*gate"), "both claim backbone/gate"),
         (scoped("head", "head"), "two optimizers have the scope 'head'"),
         (scoped("(head"), "no regular expression"),
+        (scoped("(" * 2000 + "head" + ")" * 2000), "no regular expression"),
+        (scoped(r"(\w+/?)+\1x"), "repeats too much to have a back-reference.*simplify"),
+        ({"name": "SGD", "lr": 10**5000}, "finite, got an integer of over 300 digits"),
+        ({"name": "SGD", "lr": "1" * 200_000}, "must be at least 0 and finite"),
+        ({"name": "SGD", "lr": "1" * 200_000 + "x"}, "expected a number"),
+        ({"name": "SGD", "lr": 1, 10**5000: 1}, "unknown key"),
         ([{"SGD": None, "lr": 1}], "indented under it"),
         ([], "the list is empty"),
         ([{"Adma": {"lr": 1}}], r"Optimizer\[0\].Adma: unknown name 'Adma'. Did you mean 'Adam'"),
@@ -218,20 +274,3 @@ def test_parameters_in_no_scope_are_frozen_with_one_warning(at_build):
 def test_errors(config, message):
     with pytest.raises(ConfigError, match=message):
         build_optimizer(config, 1, 1, TREE)
-
-
-@pytest.mark.parametrize(
-    ("section", "expected"),
-    [
-        (None, (False, "O1", ls.NoOpLossScale, 1)),
-        ({"Optimizer": {}}, (False, "O1", ls.NoOpLossScale, 1)),
-        ({"use_amp": "False", "scale_loss": 128}, (False, "O1", ls.NoOpLossScale, 1)),
-        ({"level": "o2"}, (True, "O2", ls.DynamicLossScale, 2**15)),
-        ({"dtype": "bfloat16", "use_promote": False}, (True, "O1", ls.NoOpLossScale, 1)),
-        ({"scale_loss": "128"}, (True, "O1", ls.StaticLossScale, 128)),
-        ({"AMP": {"scale_loss": 0.5, "use_dynamic_loss_scaling": True}}, (True, "O1", ls.DynamicLossScale, 0.5)),
-    ],
-)
-def test_amp(section, expected):
-    amp = build_mixed_precision(section)
-    assert (amp.enabled, amp.level, type(amp.scaler), amp.scaler.loss_scale) == expected

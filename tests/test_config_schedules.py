@@ -60,7 +60,11 @@ def test_reproduces_the_recorded_rates():
         ({"name": "Cosine", "learning_rate": 1, "eta_min": 0.2}, {0: 1, 20: 0.6, 40: 0.2, 80: 0.2}),
         ({"name": "Cosine", "learning_rate": 1, "warmup_epoch": 1.4}, {3: 0.5, 6: 1, 23: 0.5}),
         ({"name": "Cosine", "learning_rate": 1, "last_epoch": 5}, {14: 0.5, 0: (1 + math.cos(0.15 * math.pi)) / 2}),
-        ({"name": "Cosine", "learning_rate": 1, "warmup_epoch": 20}, {40: 0.5}),
+        ({"name": "Cosine", "learning_rate": 1, "warmup_epoch": 10}, {20: 0.5, 40: 1}),
+        (
+            {"name": "OneCycleLR", "max_learning_rate": 1, "phase_pct": 0.25, "warmup_epoch": 2},
+            {4: 0.5, 7: 0.875, 8: 0.04, 17: 1, 32: 0.5},
+        ),
         ({"name": "Step", "learning_rate": 1, "step_size": 2.4, "gamma": 0.5}, {8: 1, 9: 0.5, 44: 1 / 16, 45: 1 / 32}),
         ({"name": "Piecewise", "decay_epochs": [2], "values": [1, 0], "warmup_epoch": 1}, {2: 0.5, 11: 1, 12: 0}),
         ({"name": "MultiStepDecay", "learning_rate": 1, "milestones": [1, 2]}, {3: 1, 4: 0.1, 8: 0.01}),
@@ -83,6 +87,15 @@ def test_reproduces_the_recorded_rates():
 )
 def test_curves(config, expected):
     np.testing.assert_allclose(rates(config, list(expected)), list(expected.values()), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("by_epoch", [False, True])
+@pytest.mark.parametrize("name", ["Constant", "Cosine", "Linear", "OneCycleLR"])
+def test_a_warm_up_longer_than_the_run_is_cut_to_it(name, by_epoch):
+    rate = "max_learning_rate" if name == "OneCycleLR" else "learning_rate"
+    config = {"name": name, rate: 1, "warmup_epoch": 30, "by_epoch": by_epoch}
+    with pytest.warns(UserWarning, match="lr.warmup_epoch: .*30 epochs .*cut to 10"):
+        np.testing.assert_allclose(rates(config, [20, 36]), [0.5, 0.9], rtol=1e-6)
 
 
 def test_piecewise_is_used_as_written_and_warns_where_paddleclas_differs():

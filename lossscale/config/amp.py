@@ -1,63 +1,57 @@
-"""An `AMP` section as a mixed-precision bundle."""
+"""A file's request for mixed precision as a bundle."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from lossscale import scalers
-from lossscale.casting.levels import LEVELS
-from lossscale.casting.policy import Policy, get_policy
-from lossscale.config import fields
-from lossscale.config.fields import IGNORED, ConfigError, Field, number, one_of, switch
+from lossscale.config import amp_layouts, strays
 from lossscale.precision import MixedPrecision, mixed_precision
 
 
-def _overrides(section: Any, path: str) -> dict[str, Policy]:
-    overrides = {}
-    for selector, policy in fields.as_mapping(section, path).items():
-        pattern, name = (fields.text(part, f"{path}.{selector}") for part in (selector, policy))
-        try:
-            overrides[pattern] = get_policy(name)
-        except ValueError as error:
-            raise ConfigError(f"{path}.{selector}: {error}") from error
-    return overrides
+def build_mixed_precision(amp_config: Mapping[str, Any] | None) -> MixedPrecision:
+    """The bundle that `lossscale.mixed_precision` would give for an `AMP` section, or for a whole file.
 
+    A file may also ask as PaddleOCR's do (`Global.use_amp`), as PLSC's do (an `FP16` section) or as PaddleDetection's
+    do (`amp: true`). A key that seems to be about mixed precision and has no effect is named in a warning.
 
-_KEYS = {
-    "use_amp": Field(switch, True),
-    "level": Field(one_of(list(LEVELS)), "O1"),
-    "scale_loss": Field(number(scalers.SMALLEST_SCALE, 2.0**32), None),
-    "use_dynamic_loss_scaling": Field(switch, None),
-    "dtype": Field(one_of(["float16", "bfloat16", "float8"]), "float16"),
-    "allow": Field(fields.words, ()),
-    "deny": Field(fields.words, ()),
-    "overrides": Field(_overrides, None),
-    "scaling": Field(one_of(["per_tensor"]), None),
-    "reduce_dtype": Field(one_of(["float32"]), None),
-    "use_fp16_test": IGNORED,
-    "use_promote": IGNORED,
-}
-_OTHER_SECTIONS = ("Optimizer", "Global", "Arch")
+    Args:
+        amp_config: An `AMP` section, a whole file, or None. It is not changed.
 
+    Returns:
+        The bundle. It is disabled for None, and for a file that does not ask for mixed precision.
 
-def build_mixed_precision(amp_config: Any) -> MixedPrecision:
-    """The bundle that `lossscale.mixed_precision` would give for an `AMP` section, or for a file with one.
-
-    None, or a training file with no such section, gives a disabled bundle.
+    Raises:
+        ConfigError: If the `AMP` section has an unknown key, or a value that cannot be used.
 
     Examples:
         >>> amp = build_mixed_precision({"level": "O2", "scale_loss": 128.0, "use_dynamic_loss_scaling": True})
         >>> amp.level, type(amp.scaler).__name__, float(amp.scaler.loss_scale)
         ('O2', 'DynamicLossScale', 128.0)
+        >>> build_mixed_precision({"Global": {"epochs": 10}}).enabled
+        False
     """
-    if any(fields.has_key(amp_config, section) for section in ("AMP", *_OTHER_SECTIONS)):
-        amp_config = fields.lookup(amp_config, "AMP", "config")
-    if fields.is_absent(amp_config):
-        return mixed_precision(enabled=False)
-    keys = fields.read(amp_config, "AMP", _KEYS)
-    scale, dynamic = keys["scale_loss"], keys["use_dynamic_loss_scaling"]
-    scaler: Any
-    if dynamic:
-        scaler = scalers.dynamic(scale, min_scale=min(scale, 1)) if scale else "dynamic"
+    if amp_config is not None and amp_layouts.is_file(amp_config):
+        request = amp_layouts.read_file(amp_config)
+        strays.warn_of_amp_keys(amp_config, request)
     else:
-        scaler = "auto" if scale is None and dynamic is None else scale or 1
-    options = {name: keys[name] for name in ("level", "allow", "deny", "overrides", "scaling", "reduce_dtype")}
-    return mixed_precision(f"mixed_{keys['dtype']}", scaler=scaler, enabled=keys["use_amp"], **options)
+        request = amp_layouts.read_section(amp_config)
+    settings = request.settings
+    options = {name: settings[name] for name in ("level", "allow", "deny", "overrides", "scaling", "reduce_dtype")}
+    policy = f"mixed_{settings['dtype']}"
+    return mixed_precision(policy, scaler=_scaler(settings), enabled=settings["use_amp"], **options)
+
+
+def _scaler(settings: Mapping[str, Any]) -> scalers.ScalerSpec | Literal["auto"]:
+    scale, is_dynamic = settings["scale_loss"], settings["use_dynamic_loss_scaling"]
+    if not is_dynamic:
+        return "auto" if scale is None and is_dynamic is None else scale or 1
+    first = min(scale or 2.0**15, settings["max_loss_scaling"])
+    return scalers.dynamic(
+        first,
+        growth_interval=settings["incr_every_n_steps"],
+        growth_factor=settings["incr_ratio"],
+        backoff_factor=settings["decr_ratio"],
+        hysteresis=settings["decr_every_n_nan_or_inf"],
+        min_scale=min(first, 1),
+        max_scale=settings["max_loss_scaling"],
+    )

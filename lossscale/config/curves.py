@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -32,6 +33,7 @@ class Clock(NamedTuple):
 class Curve(NamedTuple):
     keys: dict[str, Field]
     build: Callable[[SimpleNamespace, Clock], optax.Schedule]
+    warms_up_to: str | None = None  # the key of the rate at which a warm-up ends, if not the curve's first
 
 
 def _constant(keys: SimpleNamespace, clock: Clock) -> optax.Schedule:
@@ -44,7 +46,7 @@ def _linear(keys: SimpleNamespace, clock: Clock) -> optax.Schedule:
     if not keys.cycle:
         return optax.polynomial_schedule(keys.learning_rate, keys.end_lr, keys.power, clock.length)
 
-    def cycling(tick: Any) -> Any:
+    def cycling(tick: jax.Array) -> jax.Array:
         span = clock.length * jnp.maximum(jnp.ceil(tick / clock.length), 1)
         return (keys.learning_rate - keys.end_lr) * jnp.maximum(1 - tick / span, 0) ** keys.power + keys.end_lr
 
@@ -112,9 +114,10 @@ def _fixmatch(keys: SimpleNamespace, clock: Clock) -> optax.Schedule:
 def _one_cycle(keys: SimpleNamespace, clock: Clock) -> optax.Schedule:
     if keys.three_phase and keys.phase_pct >= 0.5:
         raise ConfigError(f"{clock.path}.phase_pct: must be below 0.5 with three_phase, got {keys.phase_pct:g}.")
-    first, rise = keys.max_learning_rate / keys.divide_factor, keys.phase_pct * clock.length - 1
+    length = clock.epochs * clock.ticks_per_epoch  # as in PaddleClas, a warm-up does not shorten the cycle
+    first, rise = keys.max_learning_rate / keys.divide_factor, keys.phase_pct * length - 1
     middle = [(2 * rise, first)] if keys.three_phase else []
-    corners = [(0, first), (rise, keys.max_learning_rate), *middle, (clock.length - 1, keys.end_learning_rate)]
+    corners = [(0, first), (rise, keys.max_learning_rate), *middle, (length - 1, keys.end_learning_rate)]
 
     def schedule(tick: Any) -> Any:
         rate: Any = first
@@ -177,6 +180,7 @@ CURVES = {
             "three_phase": Field(switch, False),
         },
         _one_cycle,
+        warms_up_to="max_learning_rate",
     ),
     "Cyclic": Curve(
         {

@@ -7,11 +7,15 @@ from typing import Any
 
 import yaml
 
-from lossscale.config.fields import ConfigError
+from lossscale.config.fields import ConfigError, shown
 
 _MAX_BYTES = 2**20
 _MAX_DEPTH = 32
+_MAX_MERGES = 1000  # in one mapping; PyYAML takes quadratic time over them
+_MAX_DIGITS = 4300  # Python's own limit, since converting digits takes quadratic time
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep. Flatten it."
+
+_Path = tuple[str | int, ...]  # joined only for an error, since a key may be long
 
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -20,26 +24,43 @@ class _Loader(_SafeLoader):
     """The safe loader, reading scalars as people mean them rather than as YAML 1.1 does."""
 
     def construct_integer(self, node: Any) -> Any:
-        if ":" in node.value:  # not base 60
+        if ":" in node.value or len(node.value) > _MAX_DIGITS:  # not base 60
             return node.value
         return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)  # nor octal
 
+    def construct_float(self, node: Any) -> Any:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_float)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"None$"), ["N"])
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)[eE][-+]?\d++$"), list("-+.0123456789")
 )
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a YAML or JSON file, in UTF-8 or UTF-16. Nothing in it is evaluated or imported.
 
-    It may be a whole training file or one section. A file that is a list is returned under "Optimizer".
+    Args:
+        path: The file, which holds a whole training configuration or one section. It is read as JSON if its name
+            ends in ".json", and as YAML otherwise.
+
+    Returns:
+        Its contents as plain dicts, lists and scalars. A file that is a list is returned under "Optimizer".
 
     Raises:
         ConfigError: If it is malformed, repeats a key, is over 1 MiB with its aliases expanded, or is nested
             over 32 deep.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "train.yaml")
+        ...     _ = file.write_text("Optimizer: {name: SGD, lr: 1e-2}")
+        ...     load_config(file)
+        {'Optimizer': {'name': 'SGD', 'lr': 0.01}}
     """
     name = os.fspath(path)
     with open(name, "rb") as file:
@@ -72,18 +93,21 @@ class _Pairs(list[tuple[str, Any]]):
 
 
 def _parse_json(text: str) -> Any:
-    def build(value: Any, path: str, depth: int) -> Any:
+    def build(value: Any, path: _Path) -> Any:
         if not isinstance(value, list):
             return value
-        if depth > _MAX_DEPTH:
+        if len(path) >= _MAX_DEPTH:
             raise ConfigError(_TOO_DEEP)
         if not isinstance(value, _Pairs):
-            return [build(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+            return [build(item, (*path, index)) for index, item in enumerate(value)]
         _refuse_duplicates([key for key, _ in value], path)
-        return {key: build(item, f"{path}.{key}", depth + 1) for key, item in value}
+        return {key: build(item, (*path, key)) for key, item in value}
+
+    def integer(digits: str) -> int | str:
+        return int(digits) if len(digits) <= _MAX_DIGITS else digits
 
     try:
-        return build(json.loads(text, object_pairs_hook=_Pairs), "", 1)
+        return build(json.loads(text, object_pairs_hook=_Pairs, parse_int=integer), ())
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
 
@@ -94,7 +118,7 @@ def _parse_yaml(text: str) -> Any:
     documents = []
     while loader.check_node():
         node = loader.get_node()
-        _check_keys(node, "")
+        _check_keys(node, ())
         documents.append(loader.construct_document(node))
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
@@ -133,20 +157,26 @@ def _check_limits(text: str) -> None:
             raise ConfigError("its aliases expand to more than 1 MiB. Use fewer.")
 
 
-def _check_keys(node: Any, path: str) -> None:
+def _check_keys(node: Any, path: _Path) -> None:
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            _check_keys(item, f"{path}[{index}]")
+            _check_keys(item, (*path, index))
     elif isinstance(node, yaml.MappingNode):
         pairs = [(key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
         _refuse_duplicates([key for key, _ in pairs if key != "<<"], path)
+        if sum(key == "<<" for key, _ in pairs) > _MAX_MERGES:
+            raise ConfigError(f"{_joined((*path, '<<'))} occurs over {_MAX_MERGES} times. Merge a list: <<: [*a, *b].")
         for key, value in pairs:
-            _check_keys(value, f"{path}.{key}")
+            _check_keys(value, (*path, key))
 
 
-def _refuse_duplicates(keys: list[str], path: str) -> None:
+def _refuse_duplicates(keys: list[str], path: _Path) -> None:
     seen = set()
     for key in keys:
         if key in seen:
-            raise ConfigError(f"{f'{path}.{key}'.lstrip('.')} is a duplicate key. Keep one.")
+            raise ConfigError(f"{_joined((*path, key))} is a duplicate key. Keep one.")
         seen.add(key)
+
+
+def _joined(path: _Path) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{shown(part)}" for part in path).lstrip(".")

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import optax
 
 from lossscale._frames import warn
 from lossscale._trees import PyTree, map_named, named_leaves
-from lossscale.config import fields
+from lossscale.config import exemptions, fields
 from lossscale.config.fields import IGNORED, Field, number, one_of, switch
 from lossscale.config.schedules import Factories, Run, read_schedule
 from lossscale.master_weights import with_master_weights
@@ -24,12 +24,17 @@ _BELOW_BLOCKS = ("embed", "token", "conv1", "ln_pre")
 
 
 class Entry(NamedTuple):
-    """One optimizer of a configuration."""
+    """One optimizer of a configuration.
+
+    Attributes:
+        exempt_words: The words that exempt parameters from its weight decay; empty if it has no decay.
+    """
 
     scope: str
     path: str
     tx: optax.GradientTransformationExtraArgs
     schedule: optax.Schedule
+    exempt_words: Sequence[str]
 
 
 class _Method(NamedTuple):
@@ -50,8 +55,11 @@ def read_optimizer(name: Any, section: Any, path: str, run: Run, optimizers: Fac
     if keys.regularizer is not None and keys.weight_decay is not None:
         warn(f"{path}: both regularizer and weight_decay are set, and the regularizer wins. Remove one.")
     schedule, after = read_schedule(keys.lr, f"{path}.lr", run, schedules)
-    tx = optax.chain(*_clipping(keys), *method.build(keys, schedule, _decay(keys)), *after)
-    return Entry(keys.scope, path, with_master_weights(tx) if keys.multi_precision else tx, schedule)
+    decay = _decay(keys)
+    tx = optax.chain(*_clipping(keys), *method.build(keys, schedule, decay), *after)
+    may_decay = decay or name in optimizers  # a user's optimizer may decay by default
+    exempt_words = keys.no_weight_decay_name if may_decay else ()
+    return Entry(keys.scope, path, with_master_weights(tx) if keys.multi_precision else tx, schedule, exempt_words)
 
 
 def _clipping(keys: SimpleNamespace) -> Links:
@@ -75,14 +83,14 @@ def _decay(keys: SimpleNamespace) -> Links:
 
 def _decay_mask(keys: SimpleNamespace) -> Callable[[PyTree], PyTree]:
     filters = getattr(keys, "filter_bias_and_bn", False)
-    exempt = [word.casefold().replace("/", ".") for word in keys.no_weight_decay_name]
 
     def decays(path: str, leaf: Any) -> bool:
-        dotted = "." + path.casefold().replace("/", ".")
         is_vector = any(jnp.ndim(array) == 1 for array in jax.tree.leaves(leaf))
         if is_vector and (filters or keys.one_dim_param_no_weight_decay):
             return False
-        return not (filters and dotted.endswith(".bias")) and not any(word in dotted for word in exempt)
+        if filters and exemptions.dotted(path).endswith(".bias"):
+            return False
+        return not any(exemptions.occurs(word, path) for word in keys.no_weight_decay_name)
 
     return lambda params: map_named(decays, params)
 
@@ -151,7 +159,7 @@ _COMMON_KEYS = {
     "lr": Field(lambda section, _: section),
     "regularizer": Field(_regularizer, None),
     "weight_decay": Field(number(), None),
-    "no_weight_decay_name": Field(fields.words, ()),
+    "no_weight_decay_name": Field(exemptions.read_words, ()),
     "one_dim_param_no_weight_decay": Field(switch, False),
     "clip_norm": Field(number(above=True), None),
     "clip_global_norm": Field(number(above=True), None),

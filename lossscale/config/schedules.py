@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from lossscale._frames import warn
 from lossscale.config import fields
 from lossscale.config.curves import CURVES, Clock, Curve
 from lossscale.config.fields import IGNORED, ConfigError, Field, integer, number, switch
@@ -41,7 +42,7 @@ class Run(NamedTuple):
 
 
 def build_schedule(
-    lr_config: Any, epochs: int, steps_per_epoch: int, *, schedules: Factories | None = None
+    lr_config: Mapping[str, Any] | float | str, epochs: int, steps_per_epoch: int, *, schedules: Factories | None = None
 ) -> optax.Schedule:
     """The schedule of an `lr` section: a function from the step, counted from 0, to the learning rate.
 
@@ -54,16 +55,23 @@ def build_schedule(
         schedules: Your own schedules by name. Each is called with its keys, and with `epochs` and
             `steps_per_epoch` if it has such parameters, and returns an optax schedule.
 
+    Returns:
+        A function from a step, or an array of steps, to float32 rates. It can be called under `jit`.
+
+    Raises:
+        ConfigError: If a key is unknown or missing, or has a value that cannot be used.
+
     Examples:
         >>> schedule = build_schedule({"name": "Cosine", "learning_rate": "1e-1", "warmup_epoch": 1}, 3, 10)
         >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 20, 30)]
         [0.0, 0.05, 0.1, 0.05, 0.0]
     """
+    section: Any = lr_config
     path = "lr"
     for key, inner_path in (("Optimizer", "Optimizer"), ("lr", "Optimizer.lr")):
-        if fields.has_key(lr_config, key):
-            lr_config, path = fields.lookup(lr_config, key, path), inner_path
-    return read_schedule(lr_config, path, Run.of(epochs, steps_per_epoch), schedules or {})[0]
+        if fields.has_key(section, key):
+            section, path = fields.lookup(section, key, path), inner_path
+    return read_schedule(section, path, Run.of(epochs, steps_per_epoch), schedules or {})[0]
 
 
 def read_schedule(
@@ -77,19 +85,25 @@ def read_schedule(
     curve = _custom_curve(custom[name], section, run) if name in custom else CURVES[name]
     keys = SimpleNamespace(**fields.read(section, path, {**curve.keys, **_COMMON_KEYS}))
     ticks_per_epoch = 1 if keys.by_epoch else run.steps_per_epoch
-    warmup = min(keys.warmup_epoch * ticks_per_epoch, 2**30)
+    if keys.warmup_epoch > run.epochs:
+        warn(
+            f"{path}.warmup_epoch: a warm-up of {keys.warmup_epoch:g} epochs is longer than the run, so it is cut to "
+            f"{run.epochs} and the rate never decays. Shorten it, or train for more epochs."
+        )
+    warmup = min(keys.warmup_epoch, run.epochs) * ticks_per_epoch
     if not keys.by_epoch or warmup == round(warmup):
         warmup = round(warmup)
     after_warmup = curve.build(keys, Clock(run.epochs, ticks_per_epoch, run.epochs * ticks_per_epoch - warmup, path))
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         step = jnp.asarray(step)
         if curve is CURVES["Cosine"]:  # it would rise again after the run
             step = jnp.minimum(step, run.epochs * run.steps_per_epoch)
         tick = (step // run.steps_per_epoch if keys.by_epoch else step) + (keys.last_epoch + 1)
         rate = after_warmup(jnp.maximum(tick - warmup, 0))
         if warmup:
-            rising = keys.warmup_start_lr + (after_warmup(0) - keys.warmup_start_lr) * (tick / warmup)
+            top = getattr(keys, curve.warms_up_to) if curve.warms_up_to else after_warmup(0)
+            rising = keys.warmup_start_lr + (top - keys.warmup_start_lr) * (tick / warmup)
             rate = jnp.where(tick < warmup, rising, rate)
         return jnp.broadcast_to(jnp.asarray(rate, jnp.float32), step.shape)
 

@@ -1,0 +1,82 @@
+"""The settings of mixed precision, and the names that the Paddle family's files give them."""
+
+from typing import Any
+
+from lossscale.casting.levels import LEVELS
+from lossscale.casting.policy import Policy, get_policy
+from lossscale.config import fields
+from lossscale.config.fields import IGNORED, ConfigError, Field, Parser, integer, number, one_of, switch
+from lossscale.scalers import LARGEST_SCALE, SMALLEST_SCALE
+
+
+def _overrides(section: Any, path: str) -> dict[str, Policy]:
+    overrides = {}
+    for selector, policy in fields.as_mapping(section, path).items():
+        place = f"{path}.{fields.shown(selector)}"
+        pattern = fields.text(selector, place)
+        if pattern in overrides:
+            raise ConfigError(f"{place}: duplicate key. Keep one.")
+        try:
+            overrides[pattern] = get_policy(policy if isinstance(policy, Policy) else fields.text(policy, place))
+        except ConfigError:
+            raise
+        except ValueError as error:
+            raise ConfigError(f"{place}: {error}") from error
+    return overrides
+
+
+def _dtype(*names: str) -> Parser:
+    """One of these dtypes, by its name or by a short one such as "fp16"."""
+    short = {"fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "fp32": "float32"}
+    allowed = {spelling: name for spelling, name in short.items() if name in names}
+    return lambda value, path: allowed.get(fields.fold(value)) or one_of(names)(value, path)
+
+
+SECTION_KEYS = {
+    "use_amp": Field(switch, True),
+    "level": Field(one_of(list(LEVELS)), None),
+    "use_pure_fp16": Field(switch, False),
+    "scale_loss": Field(number(SMALLEST_SCALE, 2.0**32), None),
+    "use_dynamic_loss_scaling": Field(switch, None),
+    "dtype": Field(_dtype("float16", "bfloat16", "float8"), "float16"),
+    "allow": Field(fields.words, ()),
+    "deny": Field(fields.words, ()),
+    "overrides": Field(_overrides, None),
+    "scaling": Field(one_of(["per_tensor"]), None),
+    "reduce_dtype": Field(_dtype("float32"), None),
+    "use_fp16_test": IGNORED,
+    "use_promote": IGNORED,
+}
+KEYS = {
+    **SECTION_KEYS,
+    # Paddle's GradScaler, with the defaults of lossscale.dynamic.
+    "max_loss_scaling": Field(number(SMALLEST_SCALE, LARGEST_SCALE), 2.0**32),
+    "incr_ratio": Field(number(1, 2.0**32, above=True), 2.0),
+    "decr_ratio": Field(number(0, 1, above=True, below=True), 0.5),
+    "incr_every_n_steps": Field(integer(1), 2000),
+    "decr_every_n_nan_or_inf": Field(integer(1), 1),
+    # Under autocast, weights and their gradients are float32 already.
+    **dict.fromkeys(["master_grad", "use_master_grad", "master_weight"], IGNORED),
+}
+_OTHER_NAMES = {
+    **dict.fromkeys(["amp", "fp16", "use_fp16"], "use_amp"),
+    "amp_level": "level",
+    "amp_dtype": "dtype",
+    **dict.fromkeys(["init_loss_scaling", "amp_scale_loss"], "scale_loss"),
+}
+NAMES = (*KEYS, *_OTHER_NAMES)
+# Outside a section of their own, these may be about something else.
+COMMON_WORDS = ("level", "dtype", "allow", "deny", "overrides", "scaling")
+
+
+def setting_of(key: Any) -> str | None:
+    """The entry of `KEYS` that a file's key stands for."""
+    name = fields.fold(key)
+    return name if name in KEYS else _OTHER_NAMES.get(name)
+
+
+def parsed_or_none(setting: str, value: Any) -> Any:
+    try:
+        return KEYS[setting].parse(value, setting)
+    except ConfigError:
+        return None

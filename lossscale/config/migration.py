@@ -1,0 +1,76 @@
+"""Carrying a saved optimizer state over to an optimizer whose scopes or scaler differ."""
+
+import re
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from lossscale._trees import PyTree, path_name
+from lossscale.scalers import DynamicLossScale, NoOpLossScale, StaticLossScale
+
+State = TypeVar("State")
+
+# A scope's label, and the way from there through wrappers and chains to a field such as Adam's `mu`.
+_PLACE_IN_SCOPE = re.compile(r"(?<=inner_states/)scope_\d+/(?:inner_state/|\d+/)*")
+
+
+def migrate_state(saved: object, fresh: State) -> State:
+    """`fresh`, filled with what `saved` holds, for a run whose configuration is now read differently.
+
+    Counters and the state of parameters that stay in their scope are kept exactly. A parameter that moves to another
+    scope takes its state along if both optimizers keep the same kind, such as Adam's moments. Anything that `saved`
+    lacks keeps its value in `fresh`, and so does a scaler of another kind.
+
+    Args:
+        saved: The restored state of the optimizer that wrote the checkpoint.
+        fresh: The result of the new optimizer's `init` on the restored parameters, inside the same wrappers.
+
+    Returns:
+        A state for the new optimizer.
+
+    Raises:
+        ValueError: If the two have no field in common, or a field's shape differs.
+
+    Examples:
+        >>> from lossscale.config import build_optimizer
+        >>> config = [{"Momentum": {"scope": "fc[1]", "lr": 1}}, {"Momentum": {"lr": 0.5}}]
+        >>> params = {"fc1": jnp.ones(()), "fc10": jnp.ones(()), "head": jnp.ones(())}
+        >>> old, _ = build_optimizer(config, 1, 10, whole_names=False)  # "fc10" is in the first scope
+        >>> _, saved = old.update(params, old.init(params))
+        >>> new, _ = build_optimizer(config, 1, 10)
+        >>> updates, _ = new.update(params, migrate_state(saved, new.init(params)))
+        >>> round(float(updates["fc10"]), 2)  # the second scope's rate, with the momentum that it had
+        -0.95
+    """
+    by_path = _fields(saved)
+    in_any_scope = {_PLACE_IN_SCOPE.sub("", path): leaf for path, leaf in by_path.items()}
+    wanted = list(_fields(fresh))
+    if wanted and by_path.keys().isdisjoint(wanted):
+        raise ValueError(
+            f"saved has none of the fields of fresh, such as {wanted[0]!r}. Restore the checkpoint into the state of "
+            "the optimizer that wrote it, and give both optimizers the same wrappers."
+        )
+
+    def carry_over(key_path: jax.tree_util.KeyPath, initial: Any) -> Any:
+        path = path_name(key_path)
+        leaf = by_path.get(path, in_any_scope.get(_PLACE_IN_SCOPE.sub("", path), initial))
+        if _is_scaler(initial):  # its settings are static, and stay those of `fresh`
+            is_same_kind = type(leaf) is type(initial)
+            return jax.tree.unflatten(jax.tree.structure(initial), jax.tree.leaves(leaf)) if is_same_kind else initial
+        if jnp.shape(leaf) != jnp.shape(initial):
+            raise ValueError(
+                f"{path} has the shape {jnp.shape(leaf)} in saved and {jnp.shape(initial)} in fresh. "
+                "Make both states from the same parameters."
+            )
+        return leaf
+
+    return jax.tree.map_with_path(carry_over, fresh, is_leaf=_is_scaler)
+
+
+def _fields(state: PyTree) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state, is_leaf=_is_scaler)}
+
+
+def _is_scaler(node: object) -> bool:
+    return isinstance(node, DynamicLossScale | StaticLossScale | NoOpLossScale)

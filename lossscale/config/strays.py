@@ -1,0 +1,148 @@
+"""Warnings for keys of a whole file that ask for something where no builder reads them."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lossscale._frames import warn
+from lossscale.config import amp_keys, fields
+from lossscale.config.amp_keys import COMMON_WORDS, KEYS
+from lossscale.config.amp_layouts import Request
+
+_DEEPEST = 4
+_AMP_WORDS = frozenset({"amp", "fp16", "bf16", "autocast"})
+_AMP_PHRASES = re.compile(r"mixedprecision|lossscal|gradscaler|custom(white|black)list")
+_HALF_PRECISIONS = re.compile(r"(mixed_)?(fp|bf|b?float)?16(-mixed)?")
+_ACCUMULATION_PHRASES = re.compile(r"acc?umm?(ul|step|iter|grad|$)|gradientmerge|updatefreq")
+_OPTIMIZER_KEYS = (
+    "weight_decay",
+    "regularizer",
+    "no_weight_decay_name",
+    "one_dim_param_no_weight_decay",
+    "clip_norm",
+    "clip_global_norm",
+    "clip_grad",
+    "multi_precision",
+)
+
+
+class _Key(NamedTuple):
+    """A key of a file, with its name folded, and the mapping that holds it."""
+
+    path: str
+    name: str
+    value: Any
+    parent: Mapping[Any, Any]
+    is_general: bool  # it is at the top of the file or in Global
+
+
+def warn_of_amp_keys(config: Mapping[Any, Any], request: Request) -> None:
+    """Names the keys that seem to be about mixed precision, and that `request` neither read nor agrees with."""
+    _warn_of_base(config)
+    keys = list(_walk(config, skip=request.read))
+    switched_off = {id(key.parent) for key in keys if _is_off_switch(key)}
+    if request.settings["use_amp"]:
+        switched_off -= {id(key.parent) for key in keys if key.is_general}
+    strays = [key.path for key in keys if id(key.parent) not in switched_off and _is_unmet(key, request.settings)]
+    if strays:
+        state = "on" if request.settings["use_amp"] else "off"
+        warn(
+            f"{fields.some(strays)}: this seems to be about mixed precision, but has no effect; mixed precision is "
+            f"{state}. Check the spelling and put the settings in one section named AMP, at the top of the file. "
+            "There allow and deny name modules, in place of Paddle's lists of operators."
+        )
+
+
+def warn_of_optimizer_keys(config: Any, sections: Sequence[Any]) -> None:
+    """Names the keys outside the `Optimizer` section of a whole file that ask something of the optimizers in it."""
+    if not fields.has_key(config, "Optimizer"):
+        return
+    _warn_of_base(config)
+    keys = [key for key in _walk(config, skip={"optimizer", "ema"}) if not fields.asks_nothing(key.value)]
+    if accumulating := [key.path for key in keys if _asks_to_accumulate(key)]:
+        warn(
+            f"{fields.some(accumulating)}: build_optimizer does not accumulate gradients. Wrap its result in "
+            "optax.MultiSteps(tx, n), and count steps_per_epoch in optimizer steps. Then pass only the Optimizer "
+            "section, which gives no warning."
+        )
+    unset = [name for name in _OPTIMIZER_KEYS if not any(fields.has_key(section, name) for section in sections)]
+    if misplaced := [key.path for key in keys if key.is_general and key.name in unset]:
+        warn(f"{fields.some(misplaced)}: this has no effect outside the Optimizer section. Indent it under that.")
+
+
+def _warn_of_base(config: Mapping[Any, Any]) -> None:
+    if any(fields.fold(key) == "_base_" and not fields.asks_nothing(value) for key, value in config.items()):
+        warn("_BASE_: the files that it lists are not read. Merge them into the configuration and remove the key.")
+
+
+def _walk(section: Mapping[Any, Any], skip: Collection[str], above: tuple[str, ...] = ()) -> Iterator[_Key]:
+    is_general = [fields.fold(name) for name in above] in ([], ["global"])
+    for key, value in section.items():
+        parts = (*above, fields.shown(key))
+        if ".".join(map(fields.fold, parts)) in skip:
+            continue
+        yield _Key(".".join(parts), fields.fold(parts[-1]), value, section, is_general)
+        if isinstance(value, Mapping) and len(parts) < _DEEPEST:
+            yield from _walk(value, skip, parts)
+
+
+def _is_off_switch(key: _Key) -> bool:
+    return amp_keys.setting_of(key.name) == "use_amp" and fields.as_switch(key.value) is False
+
+
+def _is_unmet(key: _Key, settings: Mapping[str, Any]) -> bool:
+    if key.is_general and key.name == "use_amp" and _is_off_switch(key):
+        return settings["use_amp"]
+    if fields.asks_nothing(key.value):
+        return False
+    setting = amp_keys.setting_of(key.name)
+    if setting is None:
+        return _resembles_amp(key, settings)
+    if KEYS[setting] is fields.IGNORED:
+        return False
+    asked = amp_keys.parsed_or_none(setting, key.value)
+    if key.name in COMMON_WORDS and (asked is None or not (key.is_general or key.name == "level")):
+        return False
+    # A key that agrees with the settings is often the source of a YAML alias.
+    return asked != settings[setting] or not settings["use_amp"]
+
+
+def _resembles_amp(key: _Key, settings: Mapping[str, Any]) -> bool:
+    if isinstance(key.value, Mapping):  # a section whose keys would otherwise pass for common words
+        has_settings = any(map(amp_keys.setting_of, key.value))
+        is_off = any(amp_keys.setting_of(x) == "use_amp" and fields.asks_nothing(on) for x, on in key.value.items())
+        is_named_so = _mentions_amp(key.name) or (has_settings and _is_slip(key.name, ("amp", "fp16")))
+        return is_named_so and not is_off and not (settings["use_amp"] and has_settings)
+    if not key.is_general:
+        return False
+    if key.name == "precision":
+        return bool(_HALF_PRECISIONS.fullmatch(fields.fold(key.value))) and not settings["use_amp"]
+    long_names = [name for name in amp_keys.NAMES if "_" in name]
+    is_short_slip = key.value is True and key.name != "map" and _is_slip(key.name, ("amp", "fp16"))
+    return is_short_slip or _mentions_amp(key.name) or _is_slip(key.name, long_names)
+
+
+def _mentions_amp(name: str) -> bool:
+    return not _AMP_WORDS.isdisjoint(re.split(r"[\W_]", name)) or bool(_AMP_PHRASES.search(_letters(name)))
+
+
+def _asks_to_accumulate(key: _Key) -> bool:
+    if fields.fold(key.value) in ("1", "1.0"):
+        return False
+    return bool(_ACCUMULATION_PHRASES.search(_letters(key.name))) or _is_slip(key.name, ("update_freq", "accum_steps"))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name)
+
+
+def _is_slip(name: str, meant: Sequence[str]) -> bool:
+    """Whether `name` is one of `meant` but for separators and one letter added, lost, changed or swapped."""
+    written = _letters(name)
+    for right in map(_letters, meant):
+        start = next((at for at, letter in enumerate(right) if written[at : at + 1] != letter), len(right))
+        ours, theirs = written[start:], right[start:]
+        is_swap = ours[:2] == theirs[:2][::-1] and ours[2:] == theirs[2:]
+        if is_swap or ours[1:] in (theirs, theirs[1:]) or ours == theirs[1:]:
+            return True
+    return False
