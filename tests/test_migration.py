@@ -34,6 +34,15 @@ def test_jmp_policies(text):
         assert_same_bits(getattr(ls.get_policy(text), cast)(tree), getattr(jmp.get_policy(text), cast)(tree))
 
 
+def test_jmp_policy_helpers():
+    theirs = jmp.get_policy("c=bf16").with_output_dtype(jnp.float32)
+    assert ls.get_policy("c=bf16").with_output_dtype(jnp.float32) == ls.get_policy(str(theirs))
+    assert ls.get_policy("half").compute_dtype == jmp.half_dtype()
+    tree = {"w": normal(0, 3), "narrow": jnp.ones(1, jnp.bfloat16), "step": jnp.array(1)}
+    assert_same_bits(ls.get_policy("half").cast_to_compute(tree), jmp.cast_to_half(tree))
+    assert_same_bits(ls.get_policy("full").cast_to_compute(tree), jmp.cast_to_full(tree))
+
+
 def test_flax_dynamic_scale_grows_one_step_later():
     def loss_fn(w, finite):
         return jnp.sum(w**2) * jnp.where(finite, 1, jnp.inf)

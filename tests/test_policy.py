@@ -1,3 +1,5 @@
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -32,6 +34,16 @@ def test_names_and_checks():
             ls.Policy(jnp.float32, bad, jnp.float32)
     with pytest.raises(ValueError, match="sets compute twice"):
         ls.get_policy("c=f16,compute=bf16")
+
+
+def test_every_policy_is_read_back_from_its_text():
+    float8 = ls.get_policy("mixed_float8")
+    triples = itertools.product(["float16", "bfloat16", "float32", "float64"], repeat=3)
+    for policy in (float8, float8.with_output_dtype("bf16"), *itertools.starmap(ls.Policy, triples)):
+        assert ls.get_policy(str(policy)) == ls.get_policy(repr(policy)) == policy
+    assert ls.get_policy(str(float8.with_output_dtype("f32"))) == float8 != ls.get_policy("mixed_bfloat16")
+    with pytest.raises(ValueError, match="Unknown policy"):
+        ls.get_policy("Policy(dtype=float16)")
 
 
 def test_only_floating_arrays_are_cast():

@@ -1,17 +1,21 @@
 """Dtype policies: which types parameters are stored, computed and returned in."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from lossscale import _nnx_graph
 from lossscale._checks import describe, nearest
-from lossscale._trees import OVERWRITE_WITH_GRADIENT, PyTree, is_array, path_name, widen
+from lossscale._trees import OVERWRITE_WITH_GRADIENT, is_array, path_name, widen
 from lossscale.casting import paths
+
+Tree = TypeVar("Tree")
 
 _DTYPES = {
     **dict.fromkeys(["float16", "f16"], jnp.float16),
@@ -22,13 +26,11 @@ _DTYPES = {
 _DTYPE_NAMES = (*_DTYPES, "half")
 _MIXED = {"mixed_float16": jnp.float16, "mixed_bfloat16": jnp.bfloat16, "mixed_float8": jnp.bfloat16}
 _KEYS = {
-    "params": "params",
-    "p": "params",
-    "compute": "compute",
-    "c": "compute",
-    "output": "output",
-    "o": "output",
+    **dict.fromkeys(["params", "p", "param_dtype"], "params"),
+    **dict.fromkeys(["compute", "c", "compute_dtype"], "compute"),
+    **dict.fromkeys(["output", "o", "output_dtype"], "output"),
 }
+_PRINTED = re.compile(r"(?P<float8>float8)?policy\((?P<dtypes>.*)\)")  # what `repr` gives, in lower case
 _STATISTICS = frozenset({"batch_stats", OVERWRITE_WITH_GRADIENT})
 
 
@@ -39,6 +41,13 @@ class Policy:
 
     The three casts take linen variables, NNX modules or states, or any pytree, and return a copy. They
     touch floating arrays only. Batch statistics and the paths or globs in `keep` stay float32.
+    `get_policy(str(policy))` gives the policy back.
+
+    Args:
+        param_dtype: The type in which parameters are stored: float16, bfloat16, float32 or float64, as a dtype or
+            by name. "half" is bfloat16 on a TPU and float16 elsewhere.
+        compute_dtype: The type in which matmuls and convolutions run.
+        output_dtype: The type of results.
 
     Examples:
         >>> tree = {"dense": jnp.ones(1), "norm": jnp.ones(1), "step": jnp.array(3)}
@@ -55,17 +64,68 @@ class Policy:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _dtype(field.name, getattr(self, field.name)))
 
-    def cast_to_param(self, tree: PyTree, keep: str | Iterable[str] = ()) -> PyTree:
-        """`tree` in `param_dtype`."""
+    def cast_to_param(self, tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
+        """Casts the floating arrays of a tree to `param_dtype`.
+
+        Args:
+            tree: Any pytree, or an NNX module. It is not changed.
+            keep: Paths or globs, such as "*/norm", whose arrays stay float32.
+
+        Returns:
+            A copy of `tree`, of the same type and structure.
+
+        Examples:
+            >>> get_policy("bfloat16").cast_to_param({"w": jnp.ones(2, jnp.float32)})["w"].dtype.name
+            'bfloat16'
+        """
         return _cast(tree, self.param_dtype, keep)
 
-    def cast_to_compute(self, tree: PyTree, keep: str | Iterable[str] = ()) -> PyTree:
-        """`tree` in `compute_dtype`."""
+    def cast_to_compute(self, tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
+        """Casts the floating arrays of a tree to `compute_dtype`.
+
+        Args:
+            tree: Any pytree, or an NNX module. It is not changed.
+            keep: Paths or globs, such as "*/norm", whose arrays stay float32.
+
+        Returns:
+            A copy of `tree`, of the same type and structure.
+
+        Examples:
+            >>> get_policy("mixed_float16").cast_to_compute({"w": jnp.ones(2, jnp.float32)})["w"].dtype.name
+            'float16'
+        """
         return _cast(tree, self.compute_dtype, keep)
 
-    def cast_to_output(self, tree: PyTree, keep: str | Iterable[str] = ()) -> PyTree:
-        """`tree` in `output_dtype`."""
+    def cast_to_output(self, tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
+        """Casts the floating arrays of a tree to `output_dtype`.
+
+        Args:
+            tree: Any pytree, or an NNX module. It is not changed.
+            keep: Paths or globs, such as "*/norm", whose arrays stay float32.
+
+        Returns:
+            A copy of `tree`, of the same type and structure.
+
+        Examples:
+            >>> get_policy("mixed_float16").cast_to_output({"w": jnp.ones(2, jnp.float16)})["w"].dtype.name
+            'float32'
+        """
         return _cast(tree, self.output_dtype, keep)
+
+    def with_output_dtype(self, output_dtype: DTypeLike) -> Self:
+        """The same policy with another type for results.
+
+        Args:
+            output_dtype: The new type, as a dtype or by name.
+
+        Returns:
+            A new policy.
+
+        Examples:
+            >>> get_policy("float16").with_output_dtype(jnp.float32)
+            Policy(param_dtype=float16, compute_dtype=float16, output_dtype=float32)
+        """
+        return dataclasses.replace(self, output_dtype=output_dtype)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={dtype}' for name, dtype in vars(self).items())})"
@@ -85,8 +145,19 @@ def get_policy(policy: str | Policy) -> Policy:
     In "params=float32,compute=float16,output=float32", or "p=f32,c=f16", params default to float32,
     compute to params, and output to compute.
 
+    Args:
+        policy: One of those names or strings, what `str` gives for a policy, or a `Policy`.
+
+    Returns:
+        The policy.
+
+    Raises:
+        ValueError: If the string names no policy.
+
     Examples:
         >>> get_policy("p=f32,c=bf16,o=f32") == get_policy("mixed_bfloat16")
+        True
+        >>> get_policy(str(get_policy("mixed_float8"))) == get_policy("mixed_float8")
         True
     """
     if isinstance(policy, Policy):
@@ -98,8 +169,9 @@ def get_policy(policy: str | Policy) -> Policy:
         return (Float8Policy if name == "mixed_float8" else Policy)(jnp.float32, _MIXED[name], jnp.float32)
     if name in _DTYPE_NAMES:
         return Policy(name, name, name)
+    printed = _PRINTED.fullmatch(name)
     given: dict[str, str] = {}
-    for part in name.split(","):
+    for part in (printed["dtypes"] if printed else name).split(","):
         key, _, dtype = (text.strip() for text in part.partition("="))
         if key not in _KEYS or not dtype:
             raise ValueError(f"Unknown policy {policy!r}.{nearest(name, [*_MIXED, *_DTYPES])} {_valid_policies()}")
@@ -108,7 +180,8 @@ def get_policy(policy: str | Policy) -> Policy:
         given[_KEYS[key]] = dtype
     params = given.get("params", "float32")
     compute = given.get("compute", params)
-    return Policy(params, compute, given.get("output", compute))
+    policy_class = Float8Policy if printed and printed["float8"] else Policy
+    return policy_class(params, compute, given.get("output", compute))
 
 
 def _valid_policies() -> str:
@@ -134,7 +207,7 @@ def is_statistic_path(path: str) -> bool:
     return not _STATISTICS.isdisjoint(path.split("/"))
 
 
-def _cast(tree: PyTree, dtype: np.dtype, keep: Any) -> PyTree:
+def _cast(tree: Tree, dtype: np.dtype, keep: str | Iterable[str]) -> Tree:
     patterns = paths.as_tuple(keep)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"keep takes paths such as 'encoder/*/norm', got {list(patterns)}. Name modules by path.")
@@ -148,7 +221,7 @@ def _cast(tree: PyTree, dtype: np.dtype, keep: Any) -> PyTree:
         kept = is_statistic_path(path) or any(paths.covers(p, name) for p in patterns for name in names)
         return widen(leaf) if kept else leaf.astype(dtype)
 
-    def cast_node(key_path: Any, node: Any) -> Any:
+    def cast_node(key_path: jax.tree_util.KeyPath, node: Any) -> Any:
         path = path_name(key_path)
         if not _nnx_graph.is_node(node):
             return cast_leaf(path, node)
