@@ -26,6 +26,10 @@ def test_anchors_merges_quotes_and_letter_case(tmp_path):
     assert build_schedule(load(tmp_path, text), 2, 1)(1) == pytest.approx(1)
 
 
+def test_a_no_break_space_after_a_key(tmp_path):
+    assert load(tmp_path, "Global:\n  use_amp:\xa0true\n") == {"Global": {"use_amp": True}}
+
+
 def test_a_list_is_the_optimizer_section(tmp_path):
     assert load(tmp_path, "- SGD: {lr: 1}") == {"Optimizer": [{"SGD": {"lr": 1}}]}
 
@@ -73,6 +77,7 @@ REFUSED = {
     "wide through aliases": ("a.yaml", ALIAS_BOMB, "aliases expand"),
     "alias of itself": ("a.yaml", "a: &a [*a]", "no finished anchor"),
     "many merges": ("a.yaml", "a:\n" + "  <<: {}\n" * 1001, "a.<< occurs over 1000 times"),
+    "comment in JSON": ("a.json", '// note\n{"a": 1}', "no comments"),
     "two documents": ("a.yaml", "a: 1\n---\nb: 2", "2 documents"),
     "empty": ("a.yaml", "", "holds no keys"),
     "tab": ("a.yaml", "a:\n\tb: 1", "line 2.*\n.*not tabs"),

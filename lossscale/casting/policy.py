@@ -174,7 +174,8 @@ def get_policy(policy: str | Policy) -> Policy:
     for part in (printed["dtypes"] if printed else name).split(","):
         key, _, dtype = (text.strip() for text in part.partition("="))
         if key not in _KEYS or not dtype:
-            raise ValueError(f"Unknown policy {policy!r}.{nearest(name, [*_MIXED, *_DTYPES])} {_valid_policies()}")
+            hint = nearest(name, [*_MIXED, *_DTYPES])
+            raise ValueError(f"Unknown policy {policy[:100]!r}.{hint} {_valid_policies()}")
         if _KEYS[key] in given:
             raise ValueError(f"The policy {policy!r} sets {_KEYS[key]} twice. Set it once.")
         given[_KEYS[key]] = dtype

@@ -13,6 +13,8 @@ _MAX_BYTES = 2**20
 _MAX_DEPTH = 32
 _MAX_MERGES = 1000  # in one mapping; PyYAML takes quadratic time over them
 _MAX_DIGITS = 4300  # Python's own limit, since converting digits takes quadratic time
+# Text copied from a web page has no-break spaces, and YAML does not see a key before one.
+_KEY_AND_HARD_SPACE = re.compile(r"^([\w ./-]++:)\xa0", re.MULTILINE)
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep. Flatten it."
 
 _Path = tuple[str | int, ...]  # joined only for an error, since a key may be long
@@ -73,7 +75,7 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         data = _parse_json(text) if name.lower().endswith(".json") else _parse_yaml(text)
     except (ValueError, yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
         # PyYAML's constructors raise the last three for a value that does not fit its tag.
-        raise ConfigError(f"{name} cannot be read: {error}{_hint(raw)}") from error
+        raise ConfigError(f"{name} cannot be read: {error}{_hint(raw, error)}") from error
     if isinstance(data, list):
         return {"Optimizer": data}
     if not isinstance(data, dict):
@@ -81,10 +83,12 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     return data
 
 
-def _hint(raw: bytes) -> str:
+def _hint(raw: bytes, error: Exception) -> str:
     """The remedy for faults that the parser reports only as a bad character."""
     if re.search(rb"(?m)^```", raw):
         return "\nRemove the ``` lines around it."
+    if isinstance(error, json.JSONDecodeError):
+        return "\nJSON allows no comments and no trailing commas. If it is YAML, name it .yaml."
     return "\nIf it is YAML, indent with spaces, not tabs." if re.search(rb"(?m)^ *\t", raw) else ""
 
 
@@ -113,6 +117,7 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
+    text = _KEY_AND_HARD_SPACE.sub(r"\1 ", text)
     _check_limits(text)
     loader = _Loader(text)
     documents = []

@@ -6,6 +6,7 @@ expression is run here on all positions of the text at once. A set of positions 
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable
 from re import _compiler, _parser  # type: ignore[attr-defined]  # `re` has no public syntax tree
@@ -111,11 +112,16 @@ class _Scan:
         """The positions at which one character or one anchor matches."""
         node = self._compile_node(op, tuple(argument) if isinstance(argument, list) else argument, flags)
         if node not in self._places:
-            self._places[node] = sum(1 << at for at in range(len(self._text) + 1) if node.match(self._text, at))
+            self._places[node] = sum(1 << found.start() for found in node.finditer(self._text))
         return self._places[node]
 
     def _repeat(self, body: Any, least: int, most: int, starts: int, flags: int) -> int:
+        op, argument = body[0] if len(body) == 1 else (None, None)
+        characters = self._where(op, argument, flags) if op is not None and op.name in _CHARACTERS else None
+
         def once(positions: int) -> int:
+            if characters is not None:  # the usual case, as in .* and \w+, needs no loop
+                return (positions & characters) << 1
             return _union(self._ends_from(body, start, flags) for start in _each(positions))
 
         # More rounds than there are characters add only empty matches, which change nothing.
@@ -146,4 +152,4 @@ def _each(positions: int) -> Iterable[int]:
 
 
 def _union(sets: Iterable[int]) -> int:
-    return functools.reduce(int.__or__, sets, 0)
+    return functools.reduce(operator.or_, sets, 0)

@@ -11,6 +11,7 @@ from lossscale.config.amp_layouts import Request
 
 _DEEPEST = 4
 _AMP_WORDS = frozenset({"amp", "fp16", "bf16", "autocast"})
+_LONG_AMP_NAMES = [name for name in amp_keys.NAMES if "_" in name]  # a slip in a short one is often another word
 _AMP_PHRASES = re.compile(r"mixedprecision|lossscal|gradscaler|custom(white|black)list")
 _HALF_PRECISIONS = re.compile(r"(mixed_)?(fp|bf|b?float)?16(-mixed)?")
 _ACCUMULATION_PHRASES = re.compile(r"acc?umm?(ul|step|iter|grad|$)|gradientmerge|updatefreq")
@@ -117,9 +118,8 @@ def _resembles_amp(key: _Key, settings: Mapping[str, Any]) -> bool:
         return False
     if key.name == "precision":
         return bool(_HALF_PRECISIONS.fullmatch(fields.fold(key.value))) and not settings["use_amp"]
-    long_names = [name for name in amp_keys.NAMES if "_" in name]
     is_short_slip = key.value is True and key.name != "map" and _is_slip(key.name, ("amp", "fp16"))
-    return is_short_slip or _mentions_amp(key.name) or _is_slip(key.name, long_names)
+    return is_short_slip or _mentions_amp(key.name) or _is_slip(key.name, _LONG_AMP_NAMES)
 
 
 def _mentions_amp(name: str) -> bool:
@@ -139,7 +139,9 @@ def _letters(name: str) -> str:
 def _is_slip(name: str, meant: Sequence[str]) -> bool:
     """Whether `name` is one of `meant` but for separators and one letter added, lost, changed or swapped."""
     written = _letters(name)
-    for right in map(_letters, meant):
+    for right in (x.replace("_", "") for x in meant):
+        if abs(len(written) - len(right)) > 1:
+            continue
         start = next((at for at, letter in enumerate(right) if written[at : at + 1] != letter), len(right))
         ours, theirs = written[start:], right[start:]
         is_swap = ours[:2] == theirs[:2][::-1] and ours[2:] == theirs[2:]
