@@ -9,11 +9,13 @@ from lossscale.casting.policy import Policy, get_policy
 from lossscale.casting.transform import autocast
 from lossscale.diagnostics.analysis import analyze
 from lossscale.diagnostics.history import History
+from lossscale.diagnostics.report import Report
 from lossscale.finite import all_finite, nonfinite_paths, select_tree
 from lossscale.gradients import grad, value_and_grad
 from lossscale.master_weights import with_master_weights
 from lossscale.optimizer import apply_gradients, with_loss_scale, zero_on_overflow
-from lossscale.precision import mixed_precision
+from lossscale.precision import MixedPrecision, mixed_precision
+from lossscale.rollback import keep_if_skipped
 from lossscale.scalers import (
     DynamicLossScale,
     LossScale,
@@ -24,16 +26,24 @@ from lossscale.scalers import (
     noop,
     static,
 )
-from lossscale.state import StalledError, get_scaler, raise_if_stalled, stats
+from lossscale.spikes import SpikeRule
+from lossscale.state import LossScaleState, StalledError, Stats, get_scaler, raise_if_stalled, stats
+
+__version__ = "0.2.0"
 
 __all__ = [
     "DynamicLossScale",
     "History",
     "LossScale",
+    "LossScaleState",
+    "MixedPrecision",
     "NoOpLossScale",
     "Policy",
+    "Report",
+    "SpikeRule",
     "StalledError",
     "StaticLossScale",
+    "Stats",
     "all_finite",
     "analyze",
     "apply_gradients",
@@ -46,6 +56,7 @@ __all__ = [
     "get_scaler",
     "grad",
     "half_precision",
+    "keep_if_skipped",
     "mixed_precision",
     "nonfinite_paths",
     "noop",
@@ -60,8 +71,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _typing.Any:
-    # These load on first use, so that `import lossscale` stays light.
-    if name in ("config", "linen", "nnx"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from lossscale import config as config
+    from lossscale import linen as linen
+    from lossscale import nnx as nnx
+else:  # hidden from type checkers, which would take any misspelled name for valid
+
+    def __getattr__(name: str) -> _typing.Any:
+        # These load on first use, so that `import lossscale` stays light.
+        if name in ("config", "linen", "nnx"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

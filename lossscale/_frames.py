@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sysconfig
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,14 @@ def user_line(source: Any) -> str:
 def callers_line() -> str:
     """The user's line that is running now."""
     return user_line(source_info_util.current())
+
+
+def callers_arguments() -> Iterator[Any]:
+    """The arguments of the user's functions that are running now."""
+    for frame, _ in traceback.walk_stack(None):
+        if _is_users(frame.f_code.co_filename) and frame.f_code.co_flags & inspect.CO_NEWLOCALS:
+            names, rest, keywords, values = inspect.getargvalues(frame)
+            yield from (values.get(name) for name in (*names, rest, keywords) if name)
 
 
 def jax_functions(source: Any) -> Iterator[tuple[list[str], str]]:

@@ -13,9 +13,6 @@ from lossscale import _jaxprs
 from lossscale._shards import varying_axes
 from lossscale._trees import PyTree, is_array, trace
 
-# On non-finite input these could hang or be seen from the host, so computing and discarding is no skip.
-_MUST_NOT_RUN = frozenset({"while", "io_callback", "pure_callback", "debug_callback", "debug_print"})
-
 
 def run_or_keep(
     run: jax.Array, step: Callable[[], tuple[PyTree, PyTree]], kept: PyTree, *, in_place: bool
@@ -42,11 +39,24 @@ def run_or_keep(
 
     if not isinstance(run, jax.core.Tracer):
         return remainder.fill(_skipped(old, program.out_avals))
-    if any(eqn.primitive.name in _MUST_NOT_RUN for eqn in _jaxprs.equations(program.jaxpr)):
+    if not _can_be_discarded(program):
         return remainder.fill(with_conditional())
     if in_place:
         return remainder.fill(lax.platform_dependent(cpu=with_conditional, default=with_select))
     return remainder.fill(with_select())
+
+
+def _can_be_discarded(program: Any) -> bool:
+    """Whether running `program` on non-finite input and dropping its results is the same as not running it."""
+    # JAX also lists the use of a named axis as an effect, though nothing can observe it.
+    if any(type(effect).__name__ != "NamedAxisEffect" for effect in program.effects):
+        return False
+    return all(map(_always_returns, _jaxprs.equations(program.jaxpr)))
+
+
+def _always_returns(equation: Any) -> bool:
+    """A loop with a condition can hang on a NaN, and Python code can raise. JAX counts neither as an effect."""
+    return "cond_jaxpr" not in equation.params and "callback" not in equation.params
 
 
 def _zero_update(like: Any) -> Any:
@@ -91,4 +101,4 @@ def _select_early(run: jax.Array, program: Any, skipped: Sequence[Any]) -> list[
 
 
 def _select(run: jax.Array, new: Any, old: Any) -> Any:
-    return old if new is old or new.dtype == jax.dtypes.float0 else lax.select(run, new, old)
+    return old if new is old or jax.typeof(new).dtype == jax.dtypes.float0 else lax.select(run, new, old)

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
+# A pytree that comes back with the same structure.
+Tree = TypeVar("Tree")
 
 # Flax's float8 layers return their next state as the "gradient" of this collection.
 OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"
@@ -32,6 +34,10 @@ def is_inexact_array(leaf: Any) -> bool:
 def is_inexact(leaf: Any) -> bool:
     """A floating or complex array, or a Python number that `jit` would turn into one."""
     return is_inexact_array(leaf) or isinstance(leaf, float | complex)
+
+
+def inexact_leaves(tree: PyTree) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
 
 
 def is_narrow(dtype: Any) -> bool:

@@ -1,26 +1,18 @@
 """The finite check, and choosing between two trees by its result."""
 
-import collections
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.typing import ArrayLike
 
 from lossscale._checks import describe, scalar_flag
-from lossscale._shards import AxisName, layout_key, max_over_shards
-from lossscale._trees import PyTree, has_tracer, is_inexact, is_numeric, named_leaves, path_name
-
-# On a CPU, matrices smaller or narrower than these are quicker to check together.
-_LARGE = 2**17
-_LONG_ROW = 64
-# Leaves of one shape that a GPU or TPU kernel checks together. More made the TPU compiler move more bytes.
-_BATCH = 6
-# The same for a CPU, where longer chains are slower to compile and to run.
-_CPU_BATCH = 16
+from lossscale._finite_kernels import are_finite
+from lossscale._shards import AxisName, max_over_shards
+from lossscale._trees import PyTree, Tree, has_tracer, inexact_leaves, is_numeric, named_leaves, path_name
 
 
 def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:
@@ -30,6 +22,9 @@ def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:
         tree: Any pytree. Leaves of other types count as finite.
         axis_name: Axes of a `pmap`, a `vmap` or a `shard_map` with `check_vma=False` that must
             agree. Under `jit` and under `check_vma=True` all shards agree without it.
+
+    Returns:
+        A boolean scalar array.
 
     Examples:
         >>> bool(all_finite({"w": jnp.array([3e38, 3e38]), "step": 7}))
@@ -42,53 +37,19 @@ def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:
 
 def locally_finite(tree: PyTree) -> jax.Array:
     """`all_finite` without the collective over manual axes."""
-    return _leaves_are_finite([leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)])
+    return are_finite(inexact_leaves(tree))
 
 
-@jax.jit
-def _leaves_are_finite(leaves: list[jax.Array]) -> jax.Array:
-    if not leaves:
-        return jnp.array(True)
-    groups: dict[Hashable, list[jax.Array]] = collections.defaultdict(list)
-    for index, leaf in enumerate(lax.stop_gradient(leaves)):
-        # Combining leaves that are sharded differently would move them between devices.
-        layout = layout_key(leaf)
-        groups[index if layout is None else (leaf.shape, leaf.dtype, layout)].append(leaf)
-    return lax.platform_dependent(list(groups.values()), cpu=_check_by_sums, default=_check_by_flags)
+def select_tree(pred: ArrayLike, on_true: Tree, on_false: Tree) -> Tree:
+    """Chooses between two trees by a flag that may be traced.
 
+    Args:
+        pred: A boolean scalar.
+        on_true: Any pytree.
+        on_false: A tree that agrees with it in structure, shapes and dtypes, and in every leaf that is not a number.
 
-def _batches(groups: Sequence[Sequence[jax.Array]], size: int) -> list[Sequence[jax.Array]]:
-    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
-
-
-def _check_by_flags(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
-    flags = [functools.reduce(operator.and_, map(jnp.isfinite, batch)).all() for batch in _batches(groups, _BATCH)]
-    return functools.reduce(operator.and_, flags)
-
-
-def _check_by_sums(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
-    """Sums terms that are zero for a finite value and NaN otherwise: a CPU reduces floats faster than booleans.
-
-    Every sum is float32, so that XLA merges those over sharded leaves into one collective.
-    """
-    sums = [functools.reduce(operator.add, map(_zero_or_nan, batch)).sum() for batch in _batches(groups, _CPU_BATCH)]
-    # The root keeps zero and NaN, and XLA deems it too costly to repeat. Without it, XLA copies all these
-    # additions into every select that uses the flag, and compile time grows with the square of the leaves.
-    return jnp.isfinite(jnp.sqrt(functools.reduce(operator.add, sums)))
-
-
-def _zero_or_nan(leaf: jax.Array) -> jax.Array:
-    if leaf.dtype != jnp.float32:
-        return jnp.where(jnp.isfinite(leaf), jnp.float32(0), jnp.float32(jnp.nan))
-    if leaf.ndim == 2 and leaf.size >= _LARGE and leaf.shape[1] >= _LONG_ROW and layout_key(leaf) == ():
-        return leaf @ jnp.zeros(leaf.shape[1], jnp.float32)  # as fast as reading the matrix
-    return leaf - leaf
-
-
-def select_tree(pred: Any, on_true: PyTree, on_false: PyTree) -> PyTree:
-    """Takes every leaf from `on_true` if the boolean scalar `pred` holds, and from `on_false` if not.
-
-    The trees must agree in structure, shapes and dtypes, and in every leaf that is not a number.
+    Returns:
+        The leaves of `on_true` if `pred` holds, and those of `on_false` if not.
 
     Examples:
         >>> select_tree(False, {"w": jnp.ones(2)}, {"w": jnp.zeros(2)})
@@ -125,23 +86,14 @@ def check_same_structure(name: str, tree: PyTree, other_name: str, other: PyTree
     raise ValueError(f"{name} and {other_name} must have the same tree structure, but {detail}.")
 
 
-def commit_if_finite(applied: Any, new: PyTree, old: PyTree) -> PyTree:
-    """Running statistics after a step: `old` if it was skipped, and wherever `new` is not finite.
-
-    A variance can overflow while the loss and the gradients stay finite.
-    """
-
-    def commit(new_leaf: Any, old_leaf: Any) -> Any:
-        if new_leaf is old_leaf:
-            return old_leaf
-        usable = applied & jnp.isfinite(new_leaf) if is_inexact(new_leaf) else applied
-        return jnp.where(usable, jnp.asarray(new_leaf, jnp.result_type(old_leaf)), old_leaf)
-
-    return jax.tree.map(commit, new, old)
-
-
 def nonfinite_paths(tree: PyTree) -> list[str]:
-    """The paths of the leaves that hold an inf or a NaN. It waits for the device, so call it outside `jit`.
+    """Names the leaves that hold an inf or a NaN. It waits for the device, so call it outside `jit`.
+
+    Args:
+        tree: Any pytree or NNX module.
+
+    Returns:
+        The path of each such leaf.
 
     Examples:
         >>> nonfinite_paths({"classifier": {"kernel": jnp.array([jnp.inf]), "bias": jnp.zeros(1)}})

@@ -3,32 +3,40 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 
-from lossscale import _nnx_graph
+from lossscale import _frames, _nnx_graph
 from lossscale._checks import check_callable, check_loss, describe
-from lossscale._trees import PyTree, Remainder, is_inexact, is_inexact_array, take_leaves
-from lossscale.finite import commit_if_finite
-from lossscale.scalers import LossScale
-from lossscale.state import LossScaleState, find_holder, get_scaler, judge_step
+from lossscale._judging import judge_step
+from lossscale._trees import PyTree, Remainder, has_tracer, is_inexact, is_inexact_array, take_leaves
+from lossscale.rollback import commit_if_finite, with_spare_states
+from lossscale.scalers import DynamicLossScale, LossScale
+from lossscale.state import LossScaleState, find_holder, get_scaler
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+Aux = TypeVar("Aux")
 
 
 def value_and_grad(
-    fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
-) -> Callable[..., tuple[Any, PyTree]]:
+    fn: Callable[Arguments, Value], source: Any, *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[Arguments, tuple[Value, PyTree]]:
     """Like `jax.value_and_grad`, with the backward pass run at the loss scale.
 
     It returns the true loss and true gradients, in float32 or wider. Leaves that are not floating or
     complex arrays get None. An NNX module is differentiated in its `nnx.Param`s and changed as by
-    `nnx.value_and_grad`, but keeps its batch statistics if the loss or a gradient is not finite.
+    `nnx.value_and_grad`, but keeps its batch statistics if the step is going to be skipped.
 
     Args:
         fn: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
         source: This step's optimizer state, `TrainState` or `nnx.Optimizer`, or a scaler.
         argnums: The positional arguments to differentiate: an int, an `nnx.DiffState` or a sequence of them.
         has_aux: Whether `fn` returns `(loss, aux)`.
+
+    Returns:
+        A function with the arguments of `fn` that gives what `fn` returns, and the gradients.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -49,11 +57,12 @@ def value_and_grad(
         scaler = get_scaler(holder)
         positions = _positions(specs, len(args))
         nodes = _nnx_graph.nodes_in((args, kwargs))
+        _warn_if_baked_in(holder, [args[position] for position in positions])
 
         def scaled_fn(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
             if nodes:
                 _nnx_graph.share_refs(nodes, _nnx_graph.nodes_in((args, kwargs)))
-            value = fn(*args, **kwargs)
+            value = fn(*map(with_spare_states, args), **{name: with_spare_states(x) for name, x in kwargs.items()})
             return scaler.scale(_loss_of(value, has_aux)), value
 
         statistics = _nnx_graph.snapshot_statistics(nodes) if nodes else []
@@ -61,7 +70,7 @@ def value_and_grad(
         grads = scaler.unscale(grads)
         changed = [(variable, old) for variable, old in statistics if _nnx_graph.stored_value(variable) is not old]
         if changed:
-            applied, _ = judge_step(holder, grads, _loss_of(value, has_aux))
+            applied = judge_step(holder, grads, _loss_of(value, has_aux), unreduced=True).applied
             for variable, old in changed:
                 _nnx_graph.store_value(variable, commit_if_finite(applied, _nnx_graph.stored_value(variable), old))
         return value, grads if several else grads[0]
@@ -69,8 +78,31 @@ def value_and_grad(
     return value_and_grad_fn
 
 
+@overload
+def grad(
+    fn: Callable[Arguments, tuple[Any, Aux]], source: Any, *, argnums: Any = 0, has_aux: Literal[True]
+) -> Callable[Arguments, tuple[PyTree, Aux]]: ...
+@overload
+def grad(
+    fn: Callable[Arguments, Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[Arguments, PyTree]: ...
 def grad(fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """Like `jax.grad`, with the backward pass run at the loss scale. See `value_and_grad`."""
+    """Like `jax.grad`, with the backward pass run at the loss scale. See `value_and_grad`.
+
+    Args:
+        fn: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
+        source: This step's optimizer state, `TrainState` or `nnx.Optimizer`, or a scaler.
+        argnums: The positional arguments to differentiate.
+        has_aux: Whether `fn` returns `(loss, aux)`.
+
+    Returns:
+        A function with the arguments of `fn` that gives the true gradients, or `(grads, aux)` with `has_aux`.
+
+    Examples:
+        >>> from lossscale import static
+        >>> float(grad(lambda x: x**2, static(1024))(3.0))
+        6.0
+    """
     value_and_grad_fn = value_and_grad(fn, source, argnums=argnums, has_aux=has_aux)
 
     @functools.wraps(fn, updated=())
@@ -89,6 +121,29 @@ def _holder_of(source: Any) -> LossScaleState | LossScale:
             "scaled_grads, or use jax.grad on lossscale.get_scaler(source).scale(loss)."
         )
     return holder
+
+
+def _warn_if_baked_in(holder: LossScaleState | LossScale, args: PyTree) -> None:
+    """A constant state is a sure mistake only in a step that also takes a traced one."""
+    is_baked_in = _is_dynamic(holder) and not has_tracer(holder) and has_tracer(args)
+    if is_baked_in and any(map(_holds_traced_scaler, _frames.callers_arguments())):
+        _frames.warn(
+            "The loss scale comes from a state that was made outside this traced step, so it is compiled in as a "
+            "constant and will never adapt. Give lossscale.grad or lossscale.value_and_grad the state that the "
+            "step takes as an argument."
+        )
+
+
+def _is_dynamic(node: Any) -> bool:
+    return isinstance(node.scaler if isinstance(node, LossScaleState) else node, DynamicLossScale)
+
+
+def _holds_traced_scaler(argument: Any) -> bool:
+    try:
+        nodes = jax.tree.leaves(argument, is_leaf=_is_dynamic)
+    except (TypeError, ValueError):  # such as a dict whose keys cannot be sorted
+        return False
+    return has_tracer([node for node in nodes if _is_dynamic(node)])
 
 
 def _loss_of(value: Any, has_aux: bool) -> Any:

@@ -9,9 +9,10 @@ from flax.training import train_state
 
 from lossscale._shards import replicate_beside
 from lossscale._trees import OVERWRITE_WITH_GRADIENT, PyTree
-from lossscale.finite import check_same_structure, commit_if_finite
+from lossscale.finite import check_same_structure
 from lossscale.optimizer import apply_gradients
-from lossscale.state import find_holders, stats
+from lossscale.rollback import keep_if_skipped
+from lossscale.state import find_holders
 
 __all__ = ["TrainState"]
 
@@ -21,13 +22,32 @@ class TrainState(train_state.TrainState):
 
     Attributes:
         batch_stats: The model's `batch_stats` collection, if it has one.
+
+    Examples:
+        >>> import optax
+        >>> import lossscale as ls
+        >>> tx = ls.with_loss_scale(optax.sgd(0.5))
+        >>> state = TrainState.create(apply_fn=None, params={"w": 1.0}, tx=tx, batch_stats={"mean": 0.0})
+        >>> state = state.apply_gradients(grads={"w": jnp.inf}, batch_stats={"mean": 7.0})
+        >>> float(state.params["w"]), float(state.batch_stats["mean"])
+        (1.0, 0.0)
     """
 
     batch_stats: PyTree = struct.field(default=None, kw_only=True)
 
     @classmethod
     def create(cls, *, apply_fn: Any, params: PyTree, tx: Any, **kwargs: Any) -> Self:
-        """As Flax's, with `step` an array from the start so that the second step does not trace again."""
+        """As Flax's, with `step` an array from the start so that the second step does not trace again.
+
+        Args:
+            apply_fn: Usually `model.apply`.
+            params: The parameters.
+            tx: The optimizer, wrapped by `with_loss_scale`.
+            **kwargs: Other fields, such as `batch_stats`.
+
+        Returns:
+            The state before the first step.
+        """
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
         return state.replace(step=replicate_beside(jnp.zeros((), jnp.int32), params))
 
@@ -41,6 +61,9 @@ class TrainState(train_state.TrainState):
             batch_stats: The statistics after this batch, stored only if the step is applied.
             value: The loss. If it is not finite the step is skipped and the scale stays.
             **kwargs: Other fields, replaced whether or not the step is applied.
+
+        Returns:
+            The state after the step.
         """
         extra = {} if value is None else {"value": value}
         has_float8_state = hasattr(grads, "keys") and OVERWRITE_WITH_GRADIENT in grads
@@ -61,4 +84,4 @@ class TrainState(train_state.TrainState):
 
 
 def _commit(opt_state: PyTree, new: PyTree, old: PyTree) -> PyTree:
-    return commit_if_finite(stats(opt_state).finite, new, old) if find_holders(opt_state) else new
+    return keep_if_skipped(opt_state, new, old) if find_holders(opt_state) else new

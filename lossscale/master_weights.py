@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from lossscale._trees import PyTree, is_inexact_array, widen
-from lossscale.optimizer import as_transformation
+from lossscale.optimizer import Transformation, as_transformation
+from lossscale.state import inner_attribute
 
 # Rounding to float16 or bfloat16 moves a value by less than this share of it plus this amount.
 _ROUNDING_SHARE = 2.0**-7
@@ -20,13 +21,22 @@ class MasterWeightsState(NamedTuple):
     master_params: PyTree
     inner_state: optax.OptState
 
+    def __getattr__(self, name: str) -> Any:
+        return inner_attribute(self, name)
 
-def with_master_weights(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+
+def with_master_weights(inner: Transformation) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on a float32 copy of the parameters, and has the parameters follow the copy.
 
     Use it inside `with_loss_scale` when parameters are stored in float16 or bfloat16, where an update
     below the rounding step would be lost. If you overwrite a parameter, as when loading weights, the
     copy takes the new value, provided that it differs by more than rounding explains (1 part in 128).
+
+    Args:
+        inner: The optimizer to run on the copy.
+
+    Returns:
+        An optimizer whose `update` needs `params`, and whose state holds the copy as `master_params`.
 
     Examples:
         >>> tx = with_master_weights(optax.sgd(1e-4))

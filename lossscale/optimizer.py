@@ -1,8 +1,9 @@
 """The optax wrapper: check the gradients, run or skip the optimizer, adjust the scale."""
 
 import dataclasses
+import inspect
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,26 @@ import optax
 from jax import lax
 
 from lossscale._checks import describe, switch_setting
+from lossscale._judging import judge_step, record
 from lossscale._shards import AxisName, axis_tuple, replicate_beside
 from lossscale._skip import run_or_keep
-from lossscale._trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale._trees import PyTree, Tree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
 from lossscale.finite import check_same_structure, select_tree
 from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
-from lossscale.state import LossScaleState, StepLog, judge_step
+from lossscale.spikes import SpikeRule
+from lossscale.state import LossScaleState, StepLog, log_for_rule
+
+Transformation: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+State = TypeVar("State")
 
 
 def with_loss_scale(
-    inner: optax.GradientTransformation,
+    inner: Transformation,
     scaler: ScalerSpec = "dynamic",
     *,
     axis_name: AxisName = None,
     scaled_grads: bool = False,
+    spikes: SpikeRule | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it carries a loss scaler and skips non-finite steps.
 
@@ -39,6 +46,10 @@ def with_loss_scale(
         axis_name: Axes of a `pmap`, a `vmap` or a `shard_map` with `check_vma=False` that must take
             the same decision. Only a flag is reduced over them, never the gradients.
         scaled_grads: The gradients come from plain `jax.grad` of a loss that you scaled, so unscale them.
+        spikes: Also skip finite steps that stand far above recent ones. They leave the scaler alone.
+
+    Returns:
+        An optax optimizer whose state is a `LossScaleState`.
 
     Examples:
         >>> tx = with_loss_scale(optax.sgd(0.5), "dynamic")
@@ -47,11 +58,14 @@ def with_loss_scale(
         >>> optax.apply_updates(jnp.ones(2), updates), float(state.scaler.loss_scale)
         (Array([1., 1.], dtype=float32), 16384.0)
     """
+    if not isinstance(spikes, SpikeRule | None):
+        raise TypeError(f"spikes must be a rule such as lossscale.SpikeRule(), or None, got {describe(spikes)}.")
     guard = _Guard(
         as_transformation("inner", inner),
         as_scaler(scaler),
         axis_tuple(axis_name),
         switch_setting("scaled_grads", scaled_grads),
+        spikes,
     )
     return optax.GradientTransformationExtraArgs(guard.init, guard.update)
 
@@ -62,18 +76,42 @@ def zero_on_overflow(
     """A first link for `optax.chain` that carries a loss scaler and zeroes non-finite gradients.
 
     A link cannot skip the links after it: they still run, so momentum and weight decay still move the
-    weights and schedules advance. To skip the whole step use `with_loss_scale`, whose arguments these are.
+    weights and schedules advance. To skip the whole step use `with_loss_scale`.
+
+    Args:
+        scaler: A scaler, a number for a static scale, "dynamic", or None for no scaling.
+        axis_name: As for `with_loss_scale`.
+        scaled_grads: As for `with_loss_scale`.
+
+    Returns:
+        An optax transformation whose state is a `LossScaleState`.
+
+    Examples:
+        >>> tx = optax.chain(zero_on_overflow(), optax.sgd(0.5))
+        >>> updates, _ = tx.update(jnp.array([1.0, jnp.inf]), tx.init(jnp.ones(2)))
+        >>> optax.apply_updates(jnp.ones(2), updates)
+        Array([1., 1.], dtype=float32)
     """
     return with_loss_scale(optax.identity(), scaler, axis_name=axis_name, scaled_grads=scaled_grads)
 
 
 def apply_gradients(
-    tx: optax.GradientTransformation, grads: PyTree, opt_state: optax.OptState, params: PyTree, **extra: Any
-) -> tuple[PyTree, optax.OptState]:
-    """`tx.update` and then `optax.apply_updates`; returns the new parameters and optimizer state.
+    tx: Transformation, grads: PyTree, opt_state: State, params: Tree, **extra: Any
+) -> tuple[Tree, State]:
+    """`tx.update` and then `optax.apply_updates`.
 
     It takes any optimizer. If `tx` came from `with_loss_scale`, the step runs in place: donate `params`
     and `opt_state` to the jitted function to gain from that.
+
+    Args:
+        tx: The optimizer.
+        grads: True gradients, as `value_and_grad` returns them.
+        opt_state: The optimizer's state.
+        params: The parameters. Leaves whose gradient is None stay as they are.
+        **extra: Passed on to `tx.update`, such as `value=loss`.
+
+    Returns:
+        The new parameters and the new optimizer state.
 
     Examples:
         >>> tx = with_loss_scale(optax.sgd(0.5))
@@ -86,17 +124,17 @@ def apply_gradients(
 
 
 def take_step(
-    tx: optax.GradientTransformation,
+    tx: Transformation,
     grads: PyTree,
-    opt_state: optax.OptState,
+    opt_state: Any,
     params: PyTree,
     extra: dict[str, Any],
     *,
     keep_updates: bool,
-) -> tuple[PyTree, optax.OptState, PyTree]:
+) -> tuple[PyTree, Any, PyTree]:
     """The new parameters, the new state and, if `keep_updates`, the updates."""
     guard = getattr(getattr(tx, "update", None), "__self__", None)
-    trained = jax.tree.map(_unless_setting, params, grads)
+    trained = _trained_leaves(params, grads)
     if isinstance(guard, _Guard):
         trained, opt_state, updates = _guarded_step(guard, grads, opt_state, trained, extra, True, keep_updates)
     else:
@@ -104,6 +142,13 @@ def take_step(
         trained = _add_updates(trained, updates)
     params = jax.tree.map(lambda old, new: old if new is None else new, params, trained)
     return params, opt_state, updates
+
+
+def _trained_leaves(params: PyTree, grads: PyTree) -> PyTree:
+    if isinstance(params, optax.LookaheadParams) and not isinstance(grads, optax.LookaheadParams):
+        # Its gradients are those of the fast copy alone.
+        return optax.LookaheadParams(*(_trained_leaves(copy, grads) for copy in params))
+    return jax.tree.map(_unless_setting, params, grads)
 
 
 def _unless_setting(param: Any, grad: Any) -> Any:
@@ -124,20 +169,23 @@ def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformation
     return optax.with_extra_args_support(optimizer)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class _Guard:
     inner: optax.GradientTransformationExtraArgs
     first_scaler: LossScale
     axis_names: tuple[Hashable, ...]
     scaled_grads: bool
+    spikes: SpikeRule | None
+    was_used: bool = False
 
     def init(self, params: PyTree) -> LossScaleState:
+        self.was_used = True
         # Every leaf gets a buffer of its own, so that donating one state spoils no other.
         scaler = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.first_scaler)
         applied, skipped, streak = (jnp.zeros((), jnp.int32) for _ in range(3))
         log = StepLog(jnp.array(True), applied, skipped, streak, self.axis_names, self.scaled_grads)
         inner_state = _strongly_typed(self.inner.init(widen(params)))
-        return replicate_beside(LossScaleState(scaler, log, inner_state), params)
+        return replicate_beside(LossScaleState(scaler, log_for_rule(log, self.spikes), inner_state), params)
 
     def update(
         self, updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
@@ -148,7 +196,10 @@ class _Guard:
 
 def _guarded_step(guard: _Guard, *args: Any) -> tuple[PyTree, LossScaleState, PyTree]:
     # With no scaling, an eager step must equal eager optax bit for bit, and compiled code rounds otherwise.
-    return (_step if isinstance(guard.first_scaler, NoOpLossScale) else _compiled_step)(guard, *args)
+    is_unscaled = isinstance(guard.first_scaler, NoOpLossScale)
+    # optax.inject_hyperparams builds a new wrapper for each update, and compiling for one use does not pay.
+    is_new, guard.was_used = not guard.was_used, True
+    return (_step if is_unscaled or is_new else _compiled_step)(guard, *args)
 
 
 def _step(
@@ -166,20 +217,28 @@ def _step(
             "an unwrapped optimizer's state, use tx.init(params)._replace(inner_state=old_state)."
         )
     grads = state.scaler.unscale(grads) if guard.scaled_grads else widen(grads)
-    applied, loss_is_finite = judge_step(state, grads, extra.get("value"))
+    state = state._replace(step_log=log_for_rule(state.step_log, guard.spikes))
+    decision = judge_step(state, grads, extra.get("value"))
     kept = (params if apply else None, _strongly_typed(state.inner_state))
 
     def step() -> tuple[PyTree, PyTree]:
-        updates, inner_state = guard.inner.update(grads, kept[1], widen(params), **extra)
+        updates, inner_state = guard.inner.update(grads, kept[1], widen(params), **_taken_by(guard.inner, extra))
         new_params = _add_updates(params, updates) if apply else None
         return (new_params, _typed_like(inner_state, kept[1])), updates if keep_updates else None
 
-    (params, inner_state), updates = run_or_keep(applied, step, kept, in_place=apply)
-    scaler = select_tree(loss_is_finite, state.scaler.adjust(applied), state.scaler)
-    return params, LossScaleState(scaler, state.step_log.record(applied), inner_state), updates
+    (params, inner_state), updates = run_or_keep(decision.applied, step, kept, in_place=apply)
+    scaler = select_tree(decision.adjusts_scale, state.scaler.adjust(decision.applied), state.scaler)
+    return params, LossScaleState(scaler, record(state.step_log, decision), inner_state), updates
 
 
 _compiled_step = jit_when_eager(_step)
+
+
+def _taken_by(inner: optax.GradientTransformation, extra: dict[str, Any]) -> dict[str, Any]:
+    """`value` is also meant for the guard, and optax.contrib.sam refuses it although it claims to take any extra."""
+    parameters = inspect.signature(inner.update, follow_wrapped=False).parameters.values()
+    takes_value = any(x.name == "value" or x.kind is x.VAR_KEYWORD for x in parameters)
+    return {name: x for name, x in extra.items() if takes_value or name != "value"}
 
 
 def _add_updates(params: PyTree, updates: PyTree) -> PyTree:

@@ -1,20 +1,20 @@
 """The optimizer state that carries a scaler: its fields, finding it, and reading it."""
 
+import dataclasses
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
+from flax import serialization, struct
 
 from lossscale._checks import count_setting, describe
-from lossscale._shards import max_over_shards
-from lossscale._trees import PyTree, has_tracer, is_nnx_variable, path_name
-from lossscale.finite import locally_finite
+from lossscale._trees import has_tracer, is_nnx_variable, path_name
 from lossscale.scalers import LossScale, readable
+from lossscale.spikes import SpikeRule
 
 
 class StepLog(struct.PyTreeNode):
@@ -27,7 +27,7 @@ class StepLog(struct.PyTreeNode):
     axis_names: tuple[Hashable, ...] = struct.field(pytree_node=False)
     scaled_grads: bool = struct.field(pytree_node=False)
 
-    def record(self, applied: jax.Array) -> "StepLog":
+    def record(self, applied: jax.Array) -> Self:
         increment = optax.safe_increment
         return self.replace(
             finite=applied,
@@ -37,12 +37,89 @@ class StepLog(struct.PyTreeNode):
         )
 
 
+class SpikeLog(StepLog):
+    """The step log of a wrapper with a spike rule. Its fields are the checkpoint format.
+
+    Attributes:
+        recent_norms: The gradient norms of the last applied steps, newest last. Zeros mark empty places.
+        recent_losses: Their losses, where `value=` was given.
+        spike_pressure: Recent spikes, each fading as steps are applied. At the rule's patience the next is applied.
+        skipped_spikes: How many of the skipped steps were finite.
+    """
+
+    recent_norms: jax.Array
+    recent_losses: jax.Array
+    spike_pressure: jax.Array
+    skipped_spikes: jax.Array
+    rule: SpikeRule = struct.field(pytree_node=False)
+
+
+def log_for_rule(log: StepLog, rule: SpikeRule | None) -> StepLog:
+    """`log` with what `rule` needs, so that a saved run can gain a rule, change it or drop it."""
+    shared = {field.name: getattr(log, field.name) for field in dataclasses.fields(StepLog)}
+    if rule is None:
+        return StepLog(**shared) if isinstance(log, SpikeLog) else log
+    if not isinstance(log, SpikeLog):
+        return SpikeLog(
+            **shared,
+            recent_norms=jnp.zeros(rule.window, jnp.float32),
+            recent_losses=jnp.zeros(rule.window, jnp.float32),
+            spike_pressure=jnp.zeros((), jnp.float32),
+            skipped_spikes=jnp.zeros((), jnp.int32),
+            rule=rule,
+        )
+    if len(log.recent_norms) != rule.window:
+        norms, losses = (jnp.pad(x, (rule.window, 0))[-rule.window :] for x in (log.recent_norms, log.recent_losses))
+        log = log.replace(recent_norms=norms, recent_losses=losses)
+    return log.replace(rule=rule)
+
+
+def _saved_fields(log: StepLog) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(log) if field.metadata.get("pytree_node", True)]
+    return {name: serialization.to_state_dict(getattr(log, name)) for name in names}
+
+
+def _restore_spike_log(template: SpikeLog, saved: dict[str, Any]) -> SpikeLog:
+    """A log that was saved without a spike rule keeps its counts, and takes the template's empty history."""
+    was_saved_plain = saved.keys() == _saved_fields(log_for_rule(template, None)).keys()
+    names = saved if was_saved_plain else _saved_fields(template)
+    return template.replace(**{x: serialization.from_state_dict(getattr(template, x), saved[x], x) for x in names})
+
+
+serialization.register_serialization_state(SpikeLog, _saved_fields, _restore_spike_log, override=True)
+
+
 class LossScaleState(NamedTuple):
-    """The state of `with_loss_scale` and `zero_on_overflow`. Its fields are the checkpoint format."""
+    """The state of `with_loss_scale` and `zero_on_overflow`. Its fields are the checkpoint format.
+
+    Any other attribute is read from `inner_state`, so `state.hyperparams` works as it does unwrapped.
+
+    Attributes:
+        scaler: The scaler for the next step.
+        step_log: The counts that `stats` reads, and with a spike rule its history.
+        inner_state: The state of the wrapped optimizer.
+    """
 
     scaler: LossScale
     step_log: StepLog
     inner_state: optax.OptState
+
+    def __getattr__(self, name: str) -> Any:
+        return inner_attribute(self, name)
+
+    @property
+    def count(self) -> Any:
+        """The inner state's `count`, which the tuple method of that name would hide."""
+        return self.inner_state.count
+
+
+def inner_attribute(state: Any, name: str) -> Any:
+    """An attribute that a wrapper's state lacks, from the state that it wraps."""
+    if not name.startswith("_") and hasattr(state.inner_state, name):
+        return getattr(state.inner_state, name)
+    raise AttributeError(
+        f"{type(state).__name__} has no attribute {name!r}. The state of the wrapped optimizer is its .inner_state."
+    )
 
 
 class Stats(NamedTuple):
@@ -68,17 +145,6 @@ class Stats(NamedTuple):
 
 class StalledError(RuntimeError):
     """Training has skipped too many steps in a row."""
-
-
-def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree) -> tuple[jax.Array, jax.Array]:
-    """Whether to apply a step, and whether its loss was finite: the same on all shards, in one collective."""
-    severity = jnp.where(locally_finite(loss), (~locally_finite(grads)).astype(jnp.int32), 2)
-    if isinstance(holder, LossScaleState):
-        severity = max_over_shards(severity, holder.step_log.axis_names, shared_like=holder.scaler)
-    else:
-        severity = max_over_shards(severity, None, shared_like=holder)
-    severity = jax.lax.optimization_barrier(severity)  # or XLA repeats the check's last steps in every use
-    return severity == 0, severity < 2
 
 
 def find_holders(source: Any) -> dict[str, LossScaleState | LossScale]:
@@ -129,15 +195,38 @@ def find_holder(source: Any) -> LossScaleState | LossScale:
 
 
 def get_scaler(source: Any) -> LossScale:
-    """The scaler in an optimizer state, a `TrainState` or an `nnx.Optimizer`. A scaler gives itself."""
+    """Finds the scaler, however deeply it is nested.
+
+    Args:
+        source: An optimizer state, a `TrainState`, an `nnx.Optimizer` or a scaler.
+
+    Returns:
+        The scaler that the next step will use.
+
+    Examples:
+        >>> import lossscale as ls
+        >>> ls.get_scaler(ls.with_loss_scale(optax.adam(1e-3), 1024).init(jnp.ones(2)))
+        StaticLossScale(loss_scale=1024)
+    """
     holder = find_holder(source)
     return holder.scaler if isinstance(holder, LossScaleState) else holder
 
 
 def stats(source: Any) -> Stats:
-    """The scale and step counts in an optimizer state, a `TrainState` or an `nnx.Optimizer`.
+    """Reads how training is going. It works inside `jit` and does not wait for the device.
 
-    It works inside `jit` and does not wait for the device.
+    Args:
+        source: An optimizer state, a `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        The scale and the step counts, as arrays.
+
+    Examples:
+        >>> import lossscale as ls
+        >>> tx = ls.with_loss_scale(optax.sgd(0.1))
+        >>> _, state = tx.update(jnp.inf, tx.init(1.0))
+        >>> ls.stats(state)
+        Stats(loss_scale=16384, finite=False, applied_steps=0, skipped_steps=1, skip_streak=1)
     """
     state = find_holder(source)
     if not isinstance(state, LossScaleState):
@@ -153,6 +242,21 @@ def raise_if_stalled(source: Any, max_skips: int = 50) -> None:
     """Raises `StalledError` once `max_skips` steps in a row have been skipped.
 
     It waits for the device, so call it outside `jit` and only now and then.
+
+    Args:
+        source: An optimizer state, a `TrainState` or an `nnx.Optimizer`.
+        max_skips: How many skips in a row count as a stall.
+
+    Returns:
+        Nothing, while training still moves.
+
+    Examples:
+        >>> import lossscale as ls
+        >>> tx = ls.with_loss_scale(optax.sgd(0.1))
+        >>> _, state = tx.update(jnp.nan, tx.init(1.0))
+        >>> ls.raise_if_stalled(state, max_skips=1)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        lossscale.state.StalledError: The last 1 steps were all skipped...
     """
     limit = count_setting("max_skips", max_skips)
     current = stats(source)
@@ -163,8 +267,10 @@ def raise_if_stalled(source: Any, max_skips: int = 50) -> None:
         )
     streak = on_host(current.skip_streak).max()
     if streak >= limit:
+        has_rule = isinstance(getattr(find_holder(source), "step_log", None), SpikeLog)
+        cause = "not finite or was a spike" if has_rule else "not finite"
         raise StalledError(
-            f"The last {streak} steps were all skipped because the loss or a gradient was not finite; "
+            f"The last {streak} steps were all skipped because the loss or a gradient was {cause}; "
             f"the loss scale is {on_host(current.loss_scale).min():g}. "
             "Run lossscale.analyze(loss_fn, params, batch) to find the first non-finite value and its remedy."
         )

@@ -1,7 +1,9 @@
 """Assertions and fixtures' parts that several test files share."""
 
+import contextlib
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import pytest
 from jax.extend import core
 
 import lossscale as ls
+from lossscale import _finite_kernels
 
 ROOT = Path(__file__).resolve().parents[1]
 MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
@@ -44,6 +47,32 @@ def update_then_apply(tx, grads, opt_state, params, **extra):
     return optax.apply_updates(params, updates), opt_state
 
 
+@contextlib.contextmanager
+def patched_guard(owner, name, replacement):
+    """Changes what the guard's jitted kernels see while they trace."""
+    kernels = (_finite_kernels.are_finite, _finite_kernels.finite_and_norm)
+    try:
+        with mock.patch.object(owner, name, replacement):
+            for kernel in kernels:
+                kernel.clear_cache()
+            yield
+    finally:
+        for kernel in kernels:
+            kernel.clear_cache()
+
+
+def as_on_an_accelerator():
+    """What is traced inside takes the branches of a GPU or TPU, and can then run on the CPU."""
+    return patched_guard(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+
+
+def apply_as_on_an_accelerator(*args, **extra):
+    with as_on_an_accelerator():
+        return ls.apply_gradients(*args, **extra)
+
+
+PATHS = (update_then_apply, ls.apply_gradients, apply_as_on_an_accelerator)
+all_paths = pytest.mark.parametrize("apply", PATHS)
 both_paths = pytest.mark.parametrize("apply", [update_then_apply, ls.apply_gradients])
 both_halves = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import lossscale as ls
-from tests.helpers import both_paths
+from tests.helpers import all_paths
 
 
 class PowerOfTwo(ls.LossScale):
@@ -31,6 +31,7 @@ SCALERS = {
 }
 TRANSFORMATIONS = {
     "wrapper": lambda scaler: ls.with_loss_scale(optax.sgd(0.1, 0.9), scaler),
+    "spikes": lambda scaler: ls.with_loss_scale(optax.sgd(0.1, 0.9), scaler, spikes=ls.SpikeRule()),
     "link": lambda scaler: optax.chain(ls.zero_on_overflow(scaler), optax.sgd(0.1)),
     "master": lambda scaler: ls.with_loss_scale(ls.with_master_weights(optax.sgd(0.1, 0.9)), scaler),
 }
@@ -39,7 +40,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 @pytest.mark.parametrize("scaler", SCALERS)
-@both_paths
+@all_paths
 def test_contract(apply, scaler, transformation, x64):
     traces = []
 

@@ -1,23 +1,27 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import checkify
 
 import lossscale as ls
+from tests.helpers import ROOT, patched_guard
 
 
 @pytest.fixture(params=[1, 4], ids=["grouped", "leaf_by_leaf"])
-def device_count(request, monkeypatch):
+def device_count(request):
     """Leaves of one shape are checked together only where there is a single device."""
-    monkeypatch.setattr(jax, "device_count", lambda: request.param)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+    with patched_guard(jax, "device_count", lambda: request.param):
+        yield
 
 
 def test_exact_for_every_dtype_and_bad_value(device_count):
-    check = jax.jit(ls.all_finite)
+    check = jax.jit(lambda tree: ls.all_finite(tree))
     for dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.float8_e5m2):
         with jax.enable_x64(dtype == jnp.float64):
             good = [np.full(shape, jnp.finfo(dtype).max, dtype) for shape in [(3, 50)] * 20 + [(70,), ()]]
@@ -46,6 +50,46 @@ def test_sees_overflow_in_the_operation_that_it_is_fused_with(device_count):
     assert not jax.jit(lambda x: ls.all_finite(x * x))(jnp.full(100, 1e30))
     assert not jax.jit(lambda x: ls.all_finite(x.astype(jnp.float16).astype(jnp.float32)))(jnp.full(100, 1e5))
     assert not jax.jit(lambda: ls.all_finite(jnp.full(100, jnp.inf)))()
+
+
+FAST_MATH = """
+import jax, numpy as np, optax, lossscale as ls
+for spikes in (None, ls.SpikeRule()):
+    tx = ls.with_loss_scale(optax.sgd(1), ls.dynamic(8), spikes=spikes)
+    step = jax.jit(lambda g, w: ls.apply_gradients(tx, g, tx.init(w), w))
+    for bad in (np.nan, -np.inf, 2):
+        grads, zeros = np.ones(100, np.float32), np.zeros(100, np.float32)
+        grads[7] = bad
+        weights, state = step(grads, zeros)
+        print(int(ls.all_finite(grads)), int(abs(weights).sum()), int(state.scaler.loss_scale))
+"""
+
+
+def test_exact_under_fast_math():
+    flags = {**os.environ, "XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
+    printed = subprocess.check_output([sys.executable, "-c", FAST_MATH], cwd=ROOT, env=flags, text=True)
+    assert printed.splitlines() == ["0 0 4", "0 0 4", "1 101 8"] * 2
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "F16_F16_F32", "TF32_TF32_F32"])
+def test_exact_at_any_default_matmul_precision(precision, device_count):
+    matrix = jnp.ones((512, 256))
+    with jax.default_matmul_precision(precision):
+        found = [bool(ls.all_finite(matrix.at[3, 5].set(x))) for x in (1e5, 3.4e38, jnp.inf, jnp.nan)]
+    assert found == [True, True, False, False]
+
+
+@pytest.mark.parametrize("value", [3e38, np.inf, np.nan])
+def test_checkify_sees_no_error_in_the_check(value):
+    tree = [np.full(3, value, np.float32), np.ones(2, np.float16), np.full(2, value, np.complex64)]
+    error, finite = jax.jit(checkify.checkify(ls.all_finite, checkify.all_checks))(tree)
+    assert (error.get(), finite) == (None, np.isfinite(value))
+
+
+def test_exports_with_symbolic_shapes(device_count):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 128"), jnp.float32)
+    exported = jax.export.export(jax.jit(lambda x: ls.all_finite([x, x])))(rows)
+    assert [bool(exported.call(jnp.full((3, 128), x))) for x in (1.0, jnp.nan)] == [True, False]
 
 
 def test_the_check_is_not_copied_into_each_use_of_its_flag():

@@ -14,10 +14,15 @@ import pytest
 from flax import serialization
 
 import lossscale as ls
+from lossscale.diagnostics.comparison import Change
+from lossscale.diagnostics.distortion import Distortion
+from lossscale.state import SpikeLog
 from tests.frozen.states import GRADIENTS, states
 from tests.helpers import ROOT, operand_dtypes
 
 FROZEN = ROOT / "tests" / "frozen"
+# Users are given these and never build them.
+RESULTS = (ls.Report, ls.MixedPrecision)
 
 
 def describe(name, value):
@@ -28,7 +33,9 @@ def describe(name, value):
         return
     signature = inspect.signature(value)
     parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
-    is_ours = not isinstance(value, type) or (name.count(".") < 2 and not name.startswith("result"))
+    is_ours = not isinstance(value, type) or (
+        name.count(".") < 2 and not name.startswith("result") and value not in RESULTS
+    )
     yield f"{name}{inspect.Signature(parameters)}" if is_ours else name
     if isinstance(value, type):
         members = {*vars(value), *vars(value).get("__annotations__", ())} - {"replace", "of"}
@@ -44,8 +51,8 @@ def public_api():
     state = ls.zero_on_overflow().init(0.0)
     explanation = ls.explain(jnp.matmul, jnp.eye(2), jnp.eye(2))
     results = (ls.mixed_precision(), state, ls.stats(state), report, report.first_nonfinite, report.forward[""])
-    for result in (*results, explanation, explanation.rows[0]):
-        yield from describe(f"result {type(result).__name__}", type(result))
+    for result_class in (*map(type, (*results, explanation, explanation.rows[0])), Change, Distortion, SpikeLog):
+        yield from describe(f"result {result_class.__name__}", result_class)
 
 
 def test_the_public_api_is_as_recorded():

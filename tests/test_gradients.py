@@ -84,3 +84,30 @@ def test_refuses_a_state_that_unscales_itself():
     state = ls.with_loss_scale(optax.sgd(1), scaled_grads=True).init(1.0)
     with pytest.raises(ValueError, match="unscaled twice"):
         ls.value_and_grad(jnp.square, state)
+
+
+@pytest.mark.parametrize(
+    "run", [jax.jit, lambda step: lambda carry: jax.lax.scan(lambda x, _: (step(x), 0), carry, length=1)]
+)
+def test_a_stale_state_in_a_traced_step_warns_at_the_users_line(run):
+    tx = ls.with_loss_scale(optax.sgd(1))
+    first = tx.init(1.0)
+
+    def step(carry):
+        weight, state = carry
+        return ls.apply_gradients(tx, ls.grad(jnp.sin, first)(weight), state, weight)
+
+    with pytest.warns(UserWarning, match="will never adapt") as caught:
+        run(step)((jnp.float32(1), first))
+    assert caught[0].filename == __file__
+
+
+def test_a_state_that_is_current_fixed_or_used_once_does_not_warn():
+    state, fixed = (ls.with_loss_scale(optax.sgd(1), scaler).init(1.0) for scaler in ("dynamic", 8))
+    slopes = [
+        jax.jit(lambda x, state: ls.grad(jnp.sin, state)(x))(0.0, state),
+        jax.jit(lambda x, _: ls.grad(jnp.sin, fixed)(x))(0.0, state),
+        jax.jit(ls.grad(jnp.sin, state))(0.0),
+        jax.vmap(ls.grad(jnp.sin, state))(jnp.zeros(1))[0],
+    ]
+    assert slopes == [1] * 4

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,3 +55,54 @@ def test_bad_use():
     with pytest.raises(TypeError, match=r"Return lossscale\.stats"):
         jax.jit(history.record)(state)
     assert (len(history), repr(history)) == (0, "History(0 records)")
+
+
+SEEDS = jnp.stack([jnp.ones(4), GRADIENTS, jnp.ones(4)])
+SKIPS = [[0, 0, 0, 0], [0, 1, 1, 2], [0, 0, 0, 0]]
+
+
+def record_seeds_of_scans(history):
+    history.record(jax.vmap(lambda gradients: jax.lax.scan(step, TX.init(0.0), gradients)[1])(SEEDS), loss=SEEDS)
+
+
+def record_a_scan_of_seeds(history):
+    history.record(jax.lax.scan(jax.vmap(step), jax.vmap(TX.init)(jnp.zeros(3)), SEEDS.T)[1], loss=SEEDS.T)
+
+
+def record_each_step(history):
+    states = jax.vmap(TX.init)(jnp.zeros(3))
+    for gradients in SEEDS.T:
+        states, _ = jax.vmap(step)(states, gradients)
+        history.record(states, loss=np.asarray(gradients))
+
+
+@pytest.mark.parametrize("record", [record_seeds_of_scans, record_a_scan_of_seeds, record_each_step])
+def test_every_run_of_a_vmap_is_kept_and_plotted(record):
+    history = ls.History()
+    record(history)
+    assert (len(history), history.to_dict()["skipped_steps"].tolist()) == (4, SKIPS)
+    np.testing.assert_array_equal(history.to_dict()["loss"], SEEDS)
+    assert repr(history) == "History(3 runs of 4 records, up to 2 of 4 steps skipped)"
+    figure = history.plot()
+    assert [line.get_ydata().tolist() for line in figure.axes[-1].lines] == SKIPS
+    pyplot.close(figure)
+    history.record(TX.init(0.0))
+    with pytest.raises(ValueError, match="one History for each set of runs"):
+        history.to_dict()
+
+
+def test_records_share_arrays():
+    history, state, losses = ls.History(), TX.init(0.0), list(jnp.arange(3.0))
+    before = len(jax.live_arrays())
+    for index in range(1500):
+        history.record(state, loss=losses[index % 3])
+    assert len(jax.live_arrays()) - before <= 40
+    assert history.to_dict()["loss"].tolist() == [0, 1, 2] * 500
+
+
+def test_a_pickled_history_goes_on():
+    history, state = ls.History(), TX.init(0.0)
+    history.record(state, loss=1.0)
+    history = pickle.loads(pickle.dumps(history))
+    history.record(step(state, 1.0)[0], loss=2.0)
+    assert history.to_dict()["loss"].tolist() == [1, 2]

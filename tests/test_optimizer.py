@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 
 import lossscale as ls
-from tests.helpers import assert_same_bits, both_paths, normal, scale_of, update_then_apply
+from tests.helpers import all_paths, assert_same_bits, both_paths, normal, scale_of, update_then_apply
 
 INF = float("inf")
 
@@ -100,13 +101,59 @@ def test_extra_arguments_reach_a_line_search(apply):
     np.testing.assert_allclose(params, 2, atol=1e-5)
 
 
-@both_paths
+@all_paths
 def test_a_callback_in_the_inner_optimizer_does_not_fire_on_a_skip(apply):
     seen = []
     spy = optax.stateless(lambda grads, _: (jax.debug.callback(lambda g: seen.append(float(g)), grads), grads)[1])
     train(ls.with_loss_scale(spy), jnp.float32(0), [1.0, INF, 2.0], apply)
     jax.effects_barrier()
     assert seen == [1, 2]
+
+
+@all_paths
+def test_a_skip_writes_no_ref_and_fires_no_check(apply):
+    total = jax.new_ref(jnp.float32(0))
+
+    def adding(grads, _):
+        total[...] += grads
+        return grads
+
+    train(ls.with_loss_scale(optax.stateless(adding)), jnp.float32(0), [1.0, INF, 2.0], apply)
+    assert total[...] == 3
+
+    tx = ls.with_loss_scale(optax.stateless(lambda g, _: (checkify.check(g < 5, "too large"), g)[1]))
+    step = jax.jit(checkify.checkify(lambda grads: apply(tx, grads, tx.init(0.0), jnp.float32(0))))
+    assert step(jnp.float32(INF))[0].get() is None
+    assert "too large" in step(jnp.float32(6))[0].get()
+
+
+def test_a_collective_is_no_reason_for_a_conditional():
+    tx = ls.with_loss_scale(optax.stateless(lambda grads, _: jax.lax.pmean(grads, "x")))
+    program = jax.make_jaxpr(tx.update, axis_env=[("x", 2)])(1.0, tx.init(1.0))
+    assert "cond" not in [equation.primitive.name for equation in program.eqns]
+
+
+def test_inject_hyperparams_outside_compiles_nothing_once_warm(caplog):
+    tx = optax.inject_hyperparams(lambda rate: ls.with_loss_scale(optax.sgd(rate)))(0.5)
+    state = tx.update(jnp.ones(2), tx.update(jnp.ones(2), tx.init(jnp.ones(2)))[1])[1]
+    state.hyperparams["rate"] = jnp.float32(2)
+    with jax.log_compiles():
+        updates, state = tx.update(jnp.ones(2), state)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text
+    assert (updates.tolist(), ls.stats(state).applied_steps) == ([-2, -2], 3)
+
+
+def test_the_state_answers_for_the_inner_state():
+    params = jnp.ones(2)
+    injected = ls.with_loss_scale(ls.with_master_weights(optax.inject_hyperparams(optax.sgd)(0.5))).init(params)
+    assert injected.hyperparams["learning_rate"] == 0.5
+    state = ls.with_loss_scale(optax.contrib.schedule_free_sgd(0.1)).init(params)
+    np.testing.assert_allclose(optax.contrib.schedule_free_eval_params(state, params), params)
+    assert ls.with_loss_scale(optax.scale_by_adam()).init(params).count == 0
+    with pytest.raises(AttributeError, match=r"no attribute 'hyperparams'.*\.inner_state"):
+        _ = state.hyperparams
 
 
 @both_paths

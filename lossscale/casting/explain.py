@@ -154,7 +154,7 @@ def _explanation(study: Study) -> Explanation:
     total = max(sum(matmul.flops for group in groups.values() for matmul in group), 1)
     shares = {key: sum(matmul.flops for matmul in group) / total for key, group in groups.items()}
     rows = (
-        Row(_folded([x.place for x in group]), sum(x.repeats for x in group), str(key[1]), shares[key], key[2])
+        Row(paths.folded([x.place for x in group]), sum(x.repeats for x in group), str(key[1]), shares[key], key[2])
         for key, group in groups.items()
     )
     return Explanation(tuple(rows), sum(share for (_, dtype, _), share in shares.items() if is_narrow(dtype)))
@@ -183,12 +183,6 @@ def _flops(node: Node) -> int:
     if not node.is_matmul:
         return 0
     return 2 * math.prod(node.outputs[0].shape) * primitives.contraction_length(node.equation)
-
-
-def _folded(places: list[str]) -> str:
-    """One name for paths that differ only in their numbers."""
-    parts = zip(*(place.split("/") for place in places), strict=True)
-    return "/".join(part[0] if len(set(part)) == 1 else paths.without_numbers(part[0]) for part in parts)
 
 
 def _percent(share: float) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 from lossscale import _frames
 from lossscale._checks import nearest
 
+_WILDCARDS = frozenset("*?[")
+
 
 def as_tuple(selectors: Any) -> tuple[Any, ...]:
     """One selector or many, as a tuple. A string is one path, not its letters."""
@@ -39,6 +41,8 @@ def match_depth(pattern: str, path: str) -> int:
     `*` also crosses slashes, and brackets match both as a set of letters and as themselves.
     """
     pattern = pattern.strip("/")
+    if _WILDCARDS.isdisjoint(pattern):
+        return pattern.count("/") + 1 if pattern and f"{path}/".startswith(f"{pattern}/") else 0
     forms = {pattern, pattern.removeprefix("**/")}
     forms |= {form.replace("[", "[[]") for form in forms}
     for depth, above in enumerate(ancestry(path), 1):
@@ -55,6 +59,12 @@ def literal(path: str) -> str:
 def without_numbers(path: str) -> str:
     """The glob that the paths of repeated layers have in common."""
     return re.sub(r"\d+", "*", path)
+
+
+def folded(places: Iterable[str]) -> str:
+    """One name for paths that differ only in their numbers."""
+    parts = zip(*(place.split("/") for place in places), strict=True)
+    return "/".join(part[0] if len(set(part)) == 1 else without_numbers(part[0]) for part in parts)
 
 
 def warn_unmatched(argument: str, patterns: Iterable[str], paths: Collection[str]) -> None:

@@ -1,5 +1,7 @@
 """`analyze`: one batch, measured in both passes."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +11,19 @@ from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.diagnostics import repair
-from lossscale.diagnostics.programs import Subject
+from lossscale.diagnostics.comparison import Errors, Tolerance, Yardstick
+from lossscale.diagnostics.distortion import find_distortion, has_backward_rule
+from lossscale.diagnostics.programs import GradientProgram, Subject
+from lossscale.diagnostics.remedies import Findings, find_remedies
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.report import Cause, NonFinite, Phase, Report
 from lossscale.diagnostics.survey import Origin, Survey
-from lossscale.finite import nonfinite_paths
+from lossscale.finite import all_finite, nonfinite_paths
 from lossscale.scalers import scale_setting
 from lossscale.state import get_scaler, on_host
+
+# Where a dynamic scale starts. Backward rules are tried at it if no scale is given.
+_USUAL_SCALE = 2.0**15
 
 
 def analyze(
@@ -30,17 +38,30 @@ def analyze(
     overrides: Overrides = None,
     scaling: str | None = None,
     reduce_dtype: Any = None,
+    tolerance: float | None = None,
 ) -> Report:
-    """Runs `loss_fn(params, *args)` and its gradient under autocast, and reports what half precision does to them.
+    """Runs one batch under autocast and in float32, and reports what half precision does to the loss and gradient.
 
-    It works on copies of NNX objects, so no statistic or random stream changes. Call it outside `jit`.
+    Where the two differ by more than `tolerance` it searches for the places at fault, and prints its progress if
+    that takes long. It works on copies, so no statistic, random stream or Ref changes. Call it outside `jit`.
 
     Args:
         loss_fn: Your float32 loss function, not yet autocast. It returns the loss or `(loss, aux)`.
         params: What the gradient is taken of: a pytree, or an NNX or Equinox module.
         *args: The other arguments, such as one batch.
-        policy: As for `autocast`, and so are `level`, `allow`, `deny`, `overrides`, `scaling` and `reduce_dtype`.
+        policy: As for `autocast`.
         loss_scale: The scale to judge the backward pass at: a number, or whatever `get_scaler` takes.
+        level: As for `autocast`.
+        allow: As for `autocast`.
+        deny: As for `autocast`.
+        overrides: As for `autocast`.
+        scaling: As for `autocast`.
+        reduce_dtype: As for `autocast`.
+        tolerance: The relative error of the loss and of the gradient that counts as ordinary rounding. By default
+            these are 0.5% and 5% for float16, 3% and 25% for bfloat16, and 5% and 50% for float8.
+
+    Returns:
+        A `Report`, which prints as a verdict and a table.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -60,42 +81,70 @@ def analyze(
     settings = Settings.of(
         policy, level=level, allow=allow, deny=deny, overrides=overrides, scaling=scaling, reduce_dtype=reduce_dtype
     )
-    subject = Subject(loss_fn, (params, *args), settings)
+    scale = 1.0 if settings.scales_each_tensor else scale  # each tensor's own scale cancels it
+    return _report(Subject(loss_fn, (params, *args), settings), scale, Tolerance.of(tolerance, settings))
 
-    if settings.scales_each_tensor:
-        scale = 1.0  # each tensor's own scale cancels it
-    loss_program, gradient_program = subject.loss_program(quiet=False), subject.gradient_program()
-    forward = Survey.of(loss_program, widened=True)
-    backward = Survey.of(gradient_program, widened=True, scale=scale)
-    in_forward = _forward_finding(subject, loss_program, forward)
-    needs_deny = forward.overflows or (in_forward and in_forward.cause == "rounding")
-    suggested_deny = repair.suggest_deny(subject, forward) if needs_deny else None
+
+def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
+    settings = subject.settings
+    loss_program, gradient_program = subject.loss_program(quiet=False), subject.gradient_program(locate=True)
+    forward = Survey.of_loss(loss_program, widened=True)
+    backward = Survey.of_gradient(gradient_program, scale, widened=True)
+    suggested_scale = 1.0 if settings.scales_each_tensor else repair.suggest_scale(backward.tallies.values())
+
+    in_float32 = subject.changed(enabled=False)
+    yardstick = Yardstick(in_float32.gradient_program(), tolerance)
+    outcome = gradient_program.run(scale)
+    errors = yardstick.measure(outcome)
+    found = _forward_finding(subject, loss_program, forward, math.isfinite(outcome.loss))
+    found = found or _backward_finding(subject, gradient_program, backward, scale, bool(all_finite(outcome.grads)))
+    del outcome  # as large as the parameters
+
+    needs_deny = forward.overflows or (found and found.phase == "forward" and found.cause == "rounding")
+    denied = repair.suggest_deny(subject, forward) if needs_deny else []
+    findings, distortion = Findings(), None
+    if all_finite((yardstick.exact.loss, yardstick.exact.grads)) and denied is not None:
+        training_scale = _USUAL_SCALE if scale == 1 and settings.needs_loss_scale else scale
+        if training_scale != 1 and has_backward_rule(loss_program):
+            distortion = find_distortion(in_float32, yardstick, training_scale)
+        trial_scale = suggested_scale if errors.excess > 1 and settings.needs_loss_scale else scale
+        if distortion:  # the same distortion on both sides leaves only the rounding
+            yardstick = Yardstick(yardstick.program, tolerance, trial_scale)
+        known: Errors | None = None if denied or distortion or trial_scale != scale else errors
+        findings = find_remedies(subject, forward, yardstick, trial_scale, known, denied)
+
+    modules = set(forward.tallies)
     return Report.of(
-        dtype=subject.settings.policy.compute_dtype.name,
+        dtype=settings.policy.compute_dtype.name,
         loss_scale=scale,
         forward=forward.tallies,
         backward=backward.tallies,
-        first_nonfinite=in_forward or _backward_finding(subject, gradient_program, backward, scale),
-        suggested_scale=1.0 if settings.scales_each_tensor else repair.suggest_scale(backward.tallies.values()),
+        errors=errors,
+        first_nonfinite=found,
+        distortion=distortion,
+        suggested_scale=suggested_scale,
+        suggested_deny=[*settings.lists.deny, *repair.condensed([*(denied or ()), *findings.culprits], modules)],
+        _findings=dataclasses.replace(findings, culprits=repair.condensed([*findings.culprits], modules)),
         _scales_each_tensor=settings.scales_each_tensor,
-        suggested_deny=suggested_deny or list(settings.lists.deny),
-        deny_repairs=suggested_deny is not None,
+        _deny_repairs=bool(denied),
     )
 
 
-def _forward_finding(subject: Subject, program: Any, widened: Survey) -> NonFinite | None:
+def _forward_finding(subject: Subject, program: Any, widened: Survey, is_finite: bool) -> NonFinite | None:
     if widened.origin:
         return _float32_finding(subject, "forward", widened.origin)
     if widened.overflows:  # also if a later step, such as a tanh, hides it from the loss
         return _finding("forward", "overflow", widened.overflows[0])
-    origin = Survey.of(program, widened=False).origin
+    origin = None if is_finite else Survey.of_loss(program, widened=False).origin
     return _finding("forward", "rounding", origin.site) if origin else None
 
 
-def _backward_finding(subject: Subject, program: Any, widened: Survey, scale: float) -> NonFinite | None:
+def _backward_finding(
+    subject: Subject, program: GradientProgram, widened: Survey, scale: float, is_finite: bool
+) -> NonFinite | None:
     if widened.origin:
         return _float32_finding(subject, "backward", widened.origin)
-    origin = Survey.of(program, widened=False, scale=scale).origin
+    origin = None if is_finite else Survey.of_gradient(program, scale, widened=False).origin
     return _finding("backward", "overflow" if origin.scaled else "rounding", origin.site) if origin else None
 
 

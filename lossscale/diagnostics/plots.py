@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lossscale.diagnostics.summaries import EXPONENTS, Limits
 from lossscale.scalers import readable
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _BLUE, _ORANGE, _RED = "#0072b2", "#e69f00", "#d5321e"
+_NAMED_BARS = 40
+_NAMED_RUNS = 10  # as many as matplotlib has colours
 
 
 def _stacked_axes(count: int, **options: Any) -> tuple[Any, Any]:
@@ -22,7 +27,7 @@ def _stacked_axes(count: int, **options: Any) -> tuple[Any, Any]:
     return figure, axes[:, 0]
 
 
-def exponents(histogram: np.ndarray, dtype: str, flushed_by_scale: Mapping[float, float]) -> Any:
+def exponents(histogram: np.ndarray, dtype: str, flushed_by_scale: Mapping[float, float]) -> "Figure":
     """One panel for each scale."""
     figure, panels = _stacked_axes(len(flushed_by_scale), sharey=True)
     flush, normal, overflow = np.log2(Limits.of(dtype))
@@ -45,25 +50,61 @@ def exponents(histogram: np.ndarray, dtype: str, flushed_by_scale: Mapping[float
     return figure
 
 
-def training(columns: Mapping[str, np.ndarray]) -> Any:
-    """The loss if there is one, the scale, and the count of skipped steps."""
-    steps, has_loss = columns["step"], bool(np.isfinite(columns["loss"]).any())
+def module_errors(errors: Mapping[str, float], dtype: str, tolerance: float) -> "Figure":
+    """A named bar for each of a few modules. Many get a dot each, and only the worst a name."""
+    names = [(path or "(top level)").replace("$", r"\$") for path in errors]
+    values = 100 * np.array([*errors.values()], float)
+    measured = [100 * tolerance, *values[np.isfinite(values) & (values > 0)]]
+    low, high = min(measured) / 3, max(measured) * 3
+    shown, colors = np.clip(values, low, high), np.where(values > 100 * tolerance, _RED, _BLUE)
+    label, limit = "gradient error, %", {"color": "0.3", "linestyle": "--", "label": "tolerance for one parameter"}
+    figure, (axes,) = _stacked_axes(1)
+    if len(names) <= _NAMED_BARS:
+        figure.set_figheight(1.5 + 0.24 * len(names))
+        axes.barh(range(len(names)), shown, color=colors, tick_label=names)
+        axes.axvline(100 * tolerance, **limit)
+        axes.set(xscale="log", xlim=(low, high), xlabel=label, ylim=(max(len(names), 1) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter("{x:g}")
+    else:
+        figure.set_figheight(3.6)
+        axes.scatter(range(len(names)), shown, c=colors, s=12, clip_on=False)
+        axes.axhline(100 * tolerance, **limit)
+        axes.set(yscale="log", ylim=(low, high), ylabel=label, xlabel="modules, in the order in which they run")
+        axes.yaxis.set_major_formatter("{x:g}")
+        worst = int(shown.argmax())
+        side = "right" if worst > len(names) / 2 else "left"
+        axes.annotate(names[worst], (worst, shown[worst]), (0, 5), textcoords="offset points", ha=side)
+    axes.set_title(f"Distance of each module's {dtype} gradient from float32's", loc="left")
+    figure.legend(loc="outside lower center", frameon=False)
+    return figure
+
+
+def training(columns: Mapping[str, np.ndarray]) -> "Figure":
+    """The loss if there is one, the scale, and the count of skipped steps. Each row of a column is a run."""
+    losses = np.where(np.isfinite(columns["loss"]), columns["loss"], np.nan)
+    scales, skips, has_loss = columns["loss_scale"], columns["skipped_steps"], bool(np.isfinite(losses).any())
     figure, panels = _stacked_axes(2 + has_loss, height_ratios=[3] * (1 + has_loss) + [2])
+    scale_axes, skip_axes = panels[-2:]
+    is_alone = len(scales) == 1
+    for run, steps in enumerate(columns["step"]):
+        color = _BLUE if is_alone else f"C{run}"
+        if has_loss:
+            panels[0].plot(steps, losses[run], color=color, marker="." if len(steps) < 50 else "")
+        scale_axes.step(steps, scales[run], where="post", color=color, label=None if is_alone else f"run {run}")
+        skip_axes.step(steps, skips[run], where="post", color=_RED if is_alone else color)
+    skipped = ~columns["finite"] | (np.diff(skips, prepend=skips[:, :1]) > 0)
+    if skipped.any():
+        color = _RED if is_alone else "black"
+        scale_axes.plot(columns["step"][skipped], scales[skipped], "x", color=color, label="skipped")
+    handles, labels = scale_axes.get_legend_handles_labels()
+    first_listed = len(scales) if len(scales) > _NAMED_RUNS else 0
+    if labels[first_listed:]:
+        figure.legend(handles[first_listed:], labels[first_listed:], loc="outside lower center", ncols=6, frameon=False)
     if has_loss:
-        losses = np.where(np.isfinite(columns["loss"]), columns["loss"], np.nan)
-        panels[0].plot(steps, losses, color=_BLUE, marker="." if len(steps) < 50 else "")
         wide = 0 < 20 * np.nanmin(losses) < np.nanmax(losses)
         panels[0].set(ylabel="loss", yscale="log" if wide else "linear")
-    scale_axes, skip_axes = panels[-2:]
-    scales, skips = columns["loss_scale"], columns["skipped_steps"]
-    scale_axes.step(steps, scales, where="post", color=_BLUE)
-    skipped = ~columns["finite"] | (np.diff(skips, prepend=skips[0]) > 0)
-    if skipped.any():
-        scale_axes.plot(steps[skipped], scales[skipped], "x", color=_RED, label="skipped")
-        scale_axes.legend()
     scale_axes.set_yscale("log", base=2)
     scale_axes.set(ylabel="loss scale", ylim=(scales.min() / 2.5, scales.max() * 2.5))
-    skip_axes.step(steps, skips, where="post", color=_RED)
     skip_axes.set(xlabel="step", ylabel="skipped steps", ylim=(-0.1 * max(skips.max(), 1), 1.2 * max(skips.max(), 1)))
     skip_axes.locator_params(integer=True)
     for axes in panels:

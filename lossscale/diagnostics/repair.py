@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from lossscale.casting import paths
-from lossscale.casting.scopes import Selector
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.summaries import Limits, Tally
@@ -29,12 +28,11 @@ def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
     return min(max(2.0**exponent, SMALLEST_SCALE), _DEFAULT_CEILING)
 
 
-def suggest_deny(subject: Subject, survey: Survey) -> list[Selector] | None:
-    """The subject's deny list and what must join it, checked by running with them. None if nothing helps."""
-    given, modules = list(subject.settings.lists.deny), set(survey.tallies)
+def suggest_deny(subject: Subject, survey: Survey) -> list[str] | None:
+    """What must join the subject's deny list, checked by running with it. None if nothing helps."""
 
     def program(added: list[str]) -> Any:
-        return subject.denying([*given, *added]).loss_program()
+        return subject.denying(added).loss_program()
 
     added: list[str] = []
     while survey.overflows:  # denying one module can move an overflow to the next
@@ -42,15 +40,15 @@ def suggest_deny(subject: Subject, survey: Survey) -> list[Selector] | None:
         if not new:
             return None
         added += new
-        survey = Survey.of(program(added), widened=True)
+        survey = Survey.of_loss(program(added), widened=True)
     # Where float32 fails too, no run can be clean.
-    origin = None if survey.origin else Survey.of(program(added), widened=False).origin
+    origin = None if survey.origin else Survey.of_loss(program(added), widened=False).origin
     if origin is None:
-        return [*given, *_condensed(added, modules)]
+        return added
     suspects = [x for x in (_selector(origin.site) if origin.site else "", *_by_flushed_share(survey)) if x]
     for guess in [*([x] for x in suspects[:_MAX_GUESSES]), suspects]:
-        if Survey.of(program([*added, *guess]), widened=False).origin is None:
-            return [*given, *_condensed([*dict.fromkeys([*added, *guess])], modules)]
+        if Survey.of_loss(program([*added, *guess]), widened=False).origin is None:
+            return [*dict.fromkeys([*added, *guess])]
     return None
 
 
@@ -64,7 +62,7 @@ def _by_flushed_share(survey: Survey) -> list[str]:
     return [paths.literal(path) for path in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 
-def _condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
+def condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
     """Drops paths below another, and joins numbered ones in a glob where that covers nothing else."""
 
     def covered(patterns: Iterable[str]) -> set[str]:

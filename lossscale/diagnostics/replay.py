@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,14 @@ from jax.extend import core
 from lossscale import _frames, _jaxprs
 from lossscale.casting import primitives, product
 from lossscale.casting.regions import Region
+from lossscale.diagnostics.sharded import replay_shard_map
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
 _DEPEND_ON_DTYPE = frozenset({"bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "call_hi_primitive"})
+_WRITE_TO_REF = frozenset({"swap", "addupdate"})
 _ONLY_PRINT = frozenset({"debug_print", "debug_callback"})
+# Inside a shard_map a scan is unrolled and compiled, so a longer one counts as one operation.
+_LONGEST_UNROLLED = 64
 
 
 def is_half(dtype: Any) -> bool:
@@ -34,6 +39,9 @@ class Site(NamedTuple):
     @property
     def line(self) -> str:
         return next(filter(None, map(_frames.user_line, self.sources)), "")
+
+
+_TOP = Site(Region(), "", ())
 
 
 class Noted(NamedTuple):
@@ -53,13 +61,16 @@ class Replay:
     """Loops and branches run in Python, so their bodies are seen step by step.
 
     Attributes:
+        observe: Gives each result its note, or is None if only the results are wanted.
         widened: Half-precision values are computed in float32, which shows what they should have been.
     """
 
-    observe: Observer
+    observe: Observer | None
     widened: bool
+    inside_shard_map: bool = False
+    _contents_notes: dict[int, Noted] = dataclasses.field(default_factory=dict)  # by the identity of a Ref
 
-    def run(self, program: Any, args: Sequence[Noted], caller: Site) -> list[Noted]:
+    def run(self, program: Any, args: Sequence[Noted], caller: Site = _TOP) -> list[Noted]:
         jaxpr, consts = _jaxprs.open_up(program)
         values = {var: self._given(x, var) for var, x in zip(jaxpr.constvars, consts, strict=True)}
         values.update(zip(jaxpr.invars, args, strict=True))
@@ -80,7 +91,15 @@ class Replay:
     def _given(self, array: Any, atom: Any) -> Noted:
         dtype = getattr(atom.aval, "dtype", None)
         array = np.asarray(array, dtype) if isinstance(array, float) else array
-        return Noted(self._widen(array), self.observe(None, dtype, array, ()))
+        if isinstance(array, jax.Ref):  # a copy, so that the user's is left as it is
+            return Noted(jax.new_ref(self._widen(array[...])), self._note(None, dtype, array[...], ()))
+        return Noted(self._widen(array), self._note(None, dtype, array, ()))
+
+    def _note(self, site: Site | None, dtype: Any, array: Any, operands: Sequence[Noted]) -> Any:
+        if self.observe is None:
+            return None
+        notes = [self._contents_notes.get(id(value.array), value).note for value in operands]
+        return self.observe(site, dtype, array[...] if isinstance(array, jax.Ref) else array, notes)
 
     def _widen(self, array: Any) -> Any:
         return array.astype(np.float32) if self.widened and is_half(getattr(array, "dtype", None)) else array
@@ -96,18 +115,32 @@ class Replay:
             return self.run(jax.make_jaxpr(functools.partial(product.evaluate, **params))(*avals), inputs, site)
         if site.primitive == "reduce_precision" and is_half(equation.invars[0].aval.dtype):
             return inputs  # it only keeps the compiler from skipping a rounding
-        if site.primitive == "cond":
+        if site.primitive == "shard_map":
+            return self._shard_map(equation, inputs, site)
+        if site.primitive == "cond" and not isinstance(inputs[0].array, jax.core.Tracer):
             return self.run(params["branches"][int(inputs[0].array)], inputs[1:], site)
-        if site.primitive == "scan" and params["length"]:
+        if site.primitive == "scan" and 0 < params["length"] <= (
+            _LONGEST_UNROLLED if self.inside_shard_map else math.inf
+        ):
             return self._scan(equation, inputs, site)
-        if site.primitive == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+        if site.primitive == "while" and params["cond_jaxpr"].out_avals[0].shape == () and not self.inside_shard_map:
             return self._while(equation, inputs, site)
-        results = self._bind(equation, [value.array for value in inputs])
-        notes = [value.note for value in inputs]
-        return [
-            Noted(array, self.observe(site, getattr(var.aval, "dtype", None), array, notes))
-            for var, array in zip(equation.outvars, results, strict=True)
+        arrays = self._bind(equation, [value.array for value in inputs])
+        results = [
+            Noted(array, self._note(site, getattr(var.aval, "dtype", None), array, inputs))
+            for var, array in zip(equation.outvars, arrays, strict=True)
         ]
+        if site.primitive in _WRITE_TO_REF:
+            ref = inputs[0].array
+            self._contents_notes[id(ref)] = Noted(ref, self._note(site, equation.invars[0].aval.dtype, ref, inputs))
+        return results
+
+    def _shard_map(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
+        def body(observe: Observer, shards: list[tuple[Any, Any]]) -> list[Noted]:
+            inner = Replay(observe, self.widened, inside_shard_map=True)
+            return inner.run(equation.params["jaxpr"], [Noted(*shard) for shard in shards], site)
+
+        return [Noted(*result) for result in replay_shard_map(equation, inputs, body, self.observe)]
 
     def _bind(self, equation: Any, arrays: list[Any]) -> list[Any]:
         if not self.widened:
@@ -145,7 +178,7 @@ class Replay:
         return [*carry, *stacks]
 
     def _repackaged(self, array: Any, atom: Any, sources: Sequence[Noted]) -> Noted:
-        return Noted(array, self.observe(None, atom.aval.dtype, array, [x.note for x in sources]))
+        return Noted(array, self._note(None, atom.aval.dtype, array, sources))
 
     def _while(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
         condition, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]

@@ -1,22 +1,28 @@
-"""What `analyze` returns, and its one sentence of advice."""
+"""What `analyze` returns."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from lossscale.casting.scopes import Selector
 from lossscale.diagnostics import plots, tables
+from lossscale.diagnostics.advice import advise, place_of
+from lossscale.diagnostics.comparison import Change, Errors, describe_change, percent
+from lossscale.diagnostics.distortion import Distortion
+from lossscale.diagnostics.remedies import Findings
 from lossscale.diagnostics.summaries import EXPONENTS, Limits, Tally
 from lossscale.scalers import readable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Phase = Literal["forward", "backward"]
 Cause = Literal["overflow", "input", "float32", "rounding"]
 
-# The share of flushed gradient values from which the advice mentions underflow.
-_NOTABLE_SHARE = 0.01
+_LISTED_CHANGES = 3
 
 
 class NonFinite(NamedTuple):
@@ -63,10 +69,15 @@ class Report:
     Attributes:
         first_nonfinite: Where the loss or the gradients went wrong, or None.
         suggested_scale: The largest power of two that leaves float16 gradients room to grow 16 times.
-        suggested_deny: The `deny` that was given, and what else keeps the forward pass finite.
+        suggested_deny: The `deny` that was given, and what else keeps the run finite and accurate.
         forward: Each module's values by path, in the order in which they ran. A module's own, not its children's.
         backward: The same for gradients.
         loss_scale: The scale that was analysed.
+        loss_error: The loss's relative distance from the float32 run's. It is infinite if the loss is not finite.
+        gradient_error: The same for the whole gradient, in the L2 norm and at `loss_scale`.
+        module_errors: The same for each module's own parameters, by path.
+        changed_aux: The auxiliary results that are beyond tolerance, or are whole numbers and differ, by path.
+        distortion: A backward rule that a loss scale distorts, or None.
     """
 
     first_nonfinite: NonFinite | None
@@ -75,99 +86,92 @@ class Report:
     forward: dict[str, ValueRange]
     backward: dict[str, ValueRange]
     loss_scale: float
+    loss_error: float
+    gradient_error: float
+    module_errors: dict[str, float]
+    changed_aux: dict[str, Change]
+    distortion: Distortion | None
     _dtype: str
     _histogram: np.ndarray
+    _errors: Errors
+    _findings: Findings
     _deny_repairs: bool
     _scales_each_tensor: bool
 
     @classmethod
     def of(
-        cls, *, dtype: str, forward: Mapping[str, Tally], backward: Mapping[str, Tally], deny_repairs: bool, **rest: Any
+        cls, *, dtype: str, forward: Mapping[str, Tally], backward: Mapping[str, Tally], errors: Errors, **rest: Any
     ) -> "Report":
+        order = {path: index for index, path in enumerate(forward)}
+        by_module = sorted(errors.by_module().items(), key=lambda item: order.get(item[0], -1))
         return cls(
             forward=_ranges(forward, 1),
             backward=_ranges(backward, rest["loss_scale"]),
+            loss_error=errors.loss,
+            gradient_error=errors.gradient,
+            module_errors=dict(by_module),
+            changed_aux=errors.aux,
             _dtype=dtype,
             _histogram=sum((tally.histogram for tally in backward.values()), np.zeros(len(EXPONENTS))),
-            _deny_repairs=deny_repairs,
+            _errors=errors,
             **rest,
         )
 
     @property
     def advice(self) -> str:
-        """One sentence on what went wrong and what to do."""
-        found = self.first_nonfinite
-        if found is None:
-            return self._advice_on_underflow()
-        where, scale = _in(found.path), readable(self.suggested_scale)
-        if found.cause == "input":
-            holders = ", ".join(found.inputs[:3]) or "an array that the function closes over"
-            only_params = found.inputs and all(name.startswith("params") for name in found.inputs)
-            remedy = "restore the last finite checkpoint" if only_params else "clean or drop this batch"
-            return f"Non-finite input in {holders}: {remedy}, since no scale or dtype can help."
-        if found.cause == "float32":
-            return (
-                f"The {found.phase} pass is non-finite in float32 too, {where}: guard that line's input, "
-                "as with an epsilon under a sqrt or a log, since no scale or dtype can help."
-            )
-        if found.phase == "backward" and found.cause == "overflow":
-            floor = ", with min_scale as low" if self.suggested_scale < 1 else ""
-            return f"Backward overflow {where} at scale {readable(self.loss_scale)}: start from scale {scale}{floor}."
-        if self._deny_repairs:
-            remedy = f"pass deny={self.suggested_deny!r} to autocast"
-        else:
-            remedy = "compute that line and its inputs in float32, with full_precision() and no half dtype of its own"
-        if found.cause == "overflow":
-            return f"Forward overflow {where}, which no loss scale can cure: {remedy}."
-        return f"Rounding to {self._dtype} makes the {found.phase} pass non-finite {where}: {remedy}."
+        """The verdict in one sentence: what went wrong, and what to do."""
+        return advise(self)
 
-    def _advice_on_underflow(self) -> str:
-        scale = readable(self.suggested_scale)
-        if self._scales_each_tensor:
-            return "Nothing is non-finite, and each tensor has a scale of its own: train with no loss scale."
-        worst = max((values.flushed for values in self.backward.values()), default=0)
-        if worst < _NOTABLE_SHARE:
-            return f"Nothing is non-finite and few gradients flush to zero: train from scale {scale}."
-        path, values = next(item for item in self.backward.items() if item[1].flushed >= worst / 2)
-        problem = (
-            f"Underflow in the backward pass, first {_in(path)}, where {values.flushed:.0%} of values flush to zero"
-        )
-        if self.suggested_scale <= self.loss_scale:
-            return f"{problem}: no higher scale is safe, so if training suffers, deny that module and those before it."
-        left = self._flushed_share(self.suggested_scale)
-        return f"{problem}: start from scale {scale}, which leaves {left:.1%} of all gradients flushed."
+    @property
+    def is_accurate(self) -> bool:
+        """Whether the run, with the settings and the scale that were given, can stand in for float32."""
+        has_finding = self.first_nonfinite or self.distortion or self._findings.culprits
+        return not has_finding and self._errors.excess <= 1
 
     def _flushed_share(self, scale: float) -> float:
         flushed = math.log2(Limits.of(self._dtype, scale).flush) > EXPONENTS
         return float(self._histogram[flushed].sum() / max(self._histogram.sum(), 1))
 
-    def plot(self) -> Any:
-        """A matplotlib figure of the gradients' exponents against half precision's range, before and after scaling.
+    def plot(self) -> "Figure":
+        """Draws the gradients' exponents against half precision's range, before and after scaling.
 
         It shows the scale that was analysed or, if that is 1, the suggested one.
+
+        Returns:
+            A matplotlib figure.
         """
         scale = self.suggested_scale if self.loss_scale == 1 else self.loss_scale
         return plots.exponents(self._histogram, self._dtype, {x: self._flushed_share(x) for x in (1.0, scale)})
 
-    def _facts(self) -> dict[str, str]:
-        found = self.first_nonfinite
-        place = f"{found.phase} pass, {_in(found.path)}, {found.primitive} at {found.source}" if found else "none"
-        return {
+    def plot_errors(self) -> "Figure":
+        """Draws each module's gradient error against the tolerance, in the order in which the modules run.
+
+        Returns:
+            A matplotlib figure.
+        """
+        return plots.module_errors(self.module_errors, self._dtype, self._errors.tolerance.parameter)
+
+    def _table(self) -> tables.Table:
+        found, tolerance = self.first_nonfinite, self._errors.tolerance
+        place = f"{found.phase} pass, {place_of(found.path)}, {found.primitive} at {found.source}" if found else "none"
+        changes = [describe_change(*item) for item in self.changed_aux.items()]
+        changes[_LISTED_CHANGES:] = ["more are in .changed_aux"] * (len(changes) > _LISTED_CHANGES)
+        facts = {
             "Analysed": f"{self._dtype} at loss scale {readable(self.loss_scale)}",
+            "Loss error": f"{tables.error_cell(self.loss_error)} (tolerance {percent(tolerance.loss)})",
+            "Gradient error": f"{tables.error_cell(self.gradient_error)} (tolerance {percent(tolerance.gradient)})",
+            **({"Changed results": "; ".join(changes)} if changes else {}),
             "First non-finite": place,
             "Suggested scale": readable(self.suggested_scale),
             "Suggested deny": repr(self.suggested_deny),
         }
+        return tables.Table(self.advice, facts, self.forward, self.backward, self.module_errors, tolerance.parameter)
 
     def __repr__(self) -> str:
-        return tables.as_text(self.advice, self._facts(), self.forward, self.backward)
+        return self._table().as_text()
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self.advice, self._facts(), self.forward, self.backward)
-
-
-def _in(path: str) -> str:
-    return f"in {path}" if path else "at the top level"
+        return self._table().as_html()
 
 
 def _ranges(tallies: Mapping[str, Tally], scale: float) -> dict[str, ValueRange]:

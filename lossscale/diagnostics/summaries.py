@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from lossscale._trees import widen
 # Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
 EXPONENTS = np.arange(-127, 129)
 _HISTOGRAM_SAMPLE = 2**18
+# Counts, indices and coordinates are multiples of this, and float32 adds them up exactly. Learned values are not.
+_GRID = 1 / 16
 
 
 class Extremes(NamedTuple):
@@ -60,6 +63,51 @@ def _gathered(array: jax.Array) -> jax.Array:
     return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
+class Distance(NamedTuple):
+    """How far an array is from the exact one.
+
+    Attributes:
+        difference: The L2 norm of their difference.
+        norm: That of the exact array's finite values.
+        changed: How many values differ.
+        is_whole: The exact array holds only whole numbers, in the range where float32 has them all.
+    """
+
+    difference: float
+    norm: float
+    changed: int = 0
+    is_whole: bool = False
+
+    @property
+    def error(self) -> float:
+        if self.difference == 0:
+            return 0.0
+        return self.difference / self.norm if self.norm and math.isfinite(self.difference) else math.inf
+
+
+def distance(actual: Any, exact: Any) -> Distance:
+    unit, difference, norm, changed, is_whole = jax.device_get(_distance(actual, exact))
+    return Distance(float(unit) * float(difference), float(unit) * float(norm), int(changed), bool(is_whole))
+
+
+@jax.jit
+def _distance(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, ...]:
+    differs = (actual != exact) & ((actual == actual) | (exact == exact))  # two NaNs agree
+    actual, exact = (x.astype(jnp.promote_types(widen(x).dtype, jnp.float32)) for x in (actual, exact))
+    size = jnp.abs(jnp.where(jnp.isfinite(exact), exact, 0))
+    largest = size.max(initial=0)
+    unit = jnp.where(largest > 0, largest, 1)  # so that no square leaves float32's range
+    norms = (jnp.sqrt(jnp.square(x / unit).sum()) for x in (jnp.where(differs, jnp.abs(actual - exact), 0), size))
+    return unit, *norms, differs.sum(), (size == jnp.floor(size)).all() & (largest < 2**24)
+
+
+class Exactness(NamedTuple):
+    """Whether an array holds only such values as counts, and whether half precision would change one."""
+
+    on_grid: bool = False
+    is_rounded: bool = False
+
+
 class Limits(NamedTuple):
     """Magnitudes round to zero up to `flush`, are subnormal below `normal` and round to inf from `overflow`."""
 
@@ -88,22 +136,26 @@ class Tally:
         if self.dtype == "float32":
             self.largest = max(self.largest, largest)
 
-    def add_half(self, array: Any, dtype: Any, largest: float, limits: Limits) -> None:
+    def add_half(self, array: Any, dtype: Any, largest: float, limits: Limits) -> Exactness:
         self.largest = max(self.largest, largest) if self.dtype != "float32" else largest
         self.dtype = dtype.name
         bounds = np.minimum(limits, np.finfo(np.float32).max).astype(np.float32)
         stride = array.size // _HISTOGRAM_SAMPLE + 1
-        counts, histogram = jax.device_get(_census(array, bounds, stride))
+        counts, histogram = jax.device_get(_census(array, bounds, stride, jnp.finfo(dtype).nmant))
+        *counts, off_grid, rounded = counts
         self.counts += counts
         self.histogram += histogram * (counts[0] / max(histogram.sum(), 1))
+        return Exactness(not off_grid, bool(rounded))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _census(array: jax.Array, limits: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
-    """Exact counts of non-zero, flushed, subnormal and overflowing values, and a histogram of a sample."""
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _census(array: jax.Array, limits: jax.Array, stride: int, mantissa_bits: int) -> tuple[jax.Array, jax.Array]:
+    """Exact counts of non-zero, flushed, subnormal, overflowing, off-grid and rounded values; a sample's histogram."""
     size = _gathered(jnp.abs(jnp.where(jnp.isfinite(array), array, 0)))
     flush, normal, overflow = limits
-    kinds = size > 0, (size > 0) & (size <= flush), (size > flush) & (size < normal), size >= overflow
+    by_range = size > 0, (size > 0) & (size <= flush), (size > flush) & (size < normal), size >= overflow
+    off_grid = (jnp.floor(size / _GRID) != size / _GRID) | (size >= 2**24)
+    kinds = *by_range, off_grid, lax.reduce_precision(size, 8, mantissa_bits) != size
     sample = size.ravel()
     if stride > 1:  # an irrational step, since a regular one could keep meeting the same channel
         jitter = (np.arange(size.size // stride) * (5**0.5 - 1) / 2 % 1 * stride).astype(np.int32)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from lossscale._trees import is_narrow
 from lossscale.casting import primitives
-from lossscale.casting.regions import Region
+from lossscale.diagnostics.programs import GradientProgram
 from lossscale.diagnostics.replay import Noted, Replay, Site, is_half
-from lossscale.diagnostics.summaries import Extremes, Limits, Tally, extremes
+from lossscale.diagnostics.summaries import Exactness, Extremes, Limits, Tally, extremes
 
 
 class Suspicion(enum.IntEnum):
@@ -38,11 +39,15 @@ class Origin(NamedTuple):
     scaled: bool
 
 
+_UNKNOWN = Exactness()
+
+
 class _Note(NamedTuple):
     scaled: bool = False  # it derives from the loss scale
     overflows: bool = False  # it is half precision and too large for that
     nan: bool = False
     origin: Origin | None = None
+    exactness: Exactness = _UNKNOWN
 
 
 @dataclasses.dataclass
@@ -52,6 +57,8 @@ class Survey:
     Attributes:
         tallies: By module path. Of a gradient program, only the values that the scale multiplies.
         overflows: Where values first become too large for half precision, in order.
+        narrowed: Where the forward pass makes values narrower than float32.
+        rounded_sums: The matmuls of such values as counts and indices that half precision would round.
         origin: Where the non-finite results began, if there are any.
     """
 
@@ -59,19 +66,25 @@ class Survey:
     scale: float | None
     tallies: dict[str, Tally] = dataclasses.field(default_factory=lambda: collections.defaultdict(Tally))
     overflows: list[Site] = dataclasses.field(default_factory=list)
+    narrowed: list[Site] = dataclasses.field(default_factory=list)
+    rounded_sums: list[Site] = dataclasses.field(default_factory=list)
     origin: Origin | None = None
     _order: int = 0
 
     @classmethod
-    def of(cls, program: Any, *, widened: bool, scale: float | None = None) -> "Survey":
-        """Runs a loss program, which has no argument, or a gradient program, whose argument is `scale`.
+    def of_loss(cls, program: Any, *, widened: bool) -> "Survey":
+        """Only a widened run is tallied."""
+        survey = cls(widened, None)
+        survey.origin = _most_suspect([result.note for result in Replay(survey._observe, widened).run(program, [])])
+        return survey
 
-        Only a widened run is tallied. It runs at scale 1 and moves the limits instead.
-        """
+    @classmethod
+    def of_gradient(cls, program: GradientProgram, scale: float, *, widened: bool) -> "Survey":
+        """A widened run is at scale 1, and moves the limits instead."""
         survey = cls(widened, scale)
-        args = [] if scale is None else [Noted(jnp.float32(1 if widened else scale), _Note(scaled=True))]
-        results = Replay(survey._observe, widened).run(program, args, Site(Region(), "", ()))
-        survey.origin = _most_suspect([result.note for result in results])
+        argument = Noted(jnp.float32(1 if widened else scale), _Note(scaled=True))
+        results = Replay(survey._observe, widened).run(program.jaxpr, [argument])
+        survey.origin = _most_suspect([result.note for result in program.outcome_of(results).grads.values()])
         return survey
 
     def _observe(self, site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
@@ -82,26 +95,36 @@ class Survey:
         only_copies = site is None or site.primitive in primitives.COPIES
         overflows = is_half(dtype) and any(note.overflows for note in operands)
         if operands and only_copies and not any(note.origin for note in operands):
-            return _Note(scaled, overflows)
-        found = extremes(array)
+            return _Note(scaled, overflows, exactness=operands[0].exactness)
+        found, note = extremes(array), _Note(scaled, overflows)
         if self.widened and site is not None and not only_copies and scaled == (self.scale is not None):
-            overflows = self._tally(site, dtype, array, found, overflows)
+            note = self._tally(site, dtype, array, found, note)
+            if self.scale is None:
+                self._note_rounding(site, dtype, note, operands)
         origin = None if found.finite else self._origin(site, array, found, operands, scaled)
-        return _Note(scaled, overflows, found.nan, origin)
+        return note._replace(nan=found.nan, origin=origin)
 
-    def _tally(self, site: Site, dtype: Any, array: Any, found: Extremes, operand_overflows: bool) -> bool:
+    def _tally(self, site: Site, dtype: Any, array: Any, found: Extremes, inherited: _Note) -> _Note:
         if not site.region.decided:  # the scaling and unscaling around the user's function
-            return False
+            return _Note(inherited.scaled)
         if not is_half(dtype):
             self.tallies[site.region.path].add_wide(found.largest)
-            return False
+            return _Note(inherited.scaled)
         limits = Limits.of(dtype, self.scale or 1)
-        self.tallies[site.region.path].add_half(array, dtype, found.largest, limits)
+        exactness = self.tallies[site.region.path].add_half(array, dtype, found.largest, limits)
         # Outside a matmul, a value that only falls to -inf is most often a mask.
         overflows = (found.largest if site.primitive in primitives.MATMULS else found.highest) >= limits.overflow
-        if overflows and not operand_overflows:
+        if overflows and not inherited.overflows:
             self.overflows.append(site)
-        return overflows
+        return _Note(inherited.scaled, overflows, exactness=exactness)
+
+    def _note_rounding(self, site: Site, dtype: Any, result: _Note, operands: Sequence[_Note]) -> None:
+        if is_narrow(dtype):
+            self.narrowed.append(site)
+        factors = operands[:2]
+        is_exact_sum = site.primitive in primitives.MATMULS and all(note.exactness.on_grid for note in factors)
+        if is_exact_sum and any(note.exactness.is_rounded for note in (*factors, result)):
+            self.rounded_sums.append(site)
 
     def _origin(
         self, site: Site | None, array: Any, found: Extremes, operands: Sequence[_Note], scaled: bool

@@ -1,19 +1,129 @@
 """A report as text and as HTML."""
 
+import collections
+import dataclasses
 import html
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-Ranges = Mapping[str, Any]
+from lossscale.casting import paths
+from lossscale.diagnostics.comparison import percent
 
 _COLUMNS = ("largest", "flushed", "subnormal", "overflow")
-_MAX_TEXT_ROWS = 40
-_LEGEND = "Shares are of the non-zero values held in half precision; a dash means that all stay in float32."
+_MAX_TEXT_ROWS = 30
+# So many modules with a finding keep a row of their own when repeated layers are folded.
+_MAX_SINGLED_OUT = 8
+_LEGEND = (
+    "Shares are of the non-zero values held in half precision; a dash means that all stay in float32.",
+    "The error is that of the gradient of a module's own parameters.",
+)
 _BAD, _DOUBTFUL = "rgba(213,60,40,.35)", "rgba(230,159,0,.35)"  # translucent, to suit light and dark themes
 
 
-def _share(share: float) -> str:
-    return "0" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
+class _Row(NamedTuple):
+    """A module, or the worst figures among its repeats."""
+
+    name: str
+    forward: Any
+    backward: Any
+    error: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    advice: str
+    facts: Mapping[str, str]
+    forward: Mapping[str, Any]
+    backward: Mapping[str, Any]
+    errors: Mapping[str, float]
+    tolerance: float
+
+    def as_text(self) -> str:
+        modules = self._modules()
+        rows = [*map(self._row, self._folded(modules) if len(modules) > _MAX_TEXT_ROWS else [[x] for x in modules])]
+        worst = sorted(rows, key=self._severity, reverse=True)[:_MAX_TEXT_ROWS]
+        shown = [
+            row._replace(name=row.name if row.name.isprintable() else repr(row.name)) for row in rows if row in worst
+        ]
+        width = max(map(len, ["module", *(row.name for row in shown)]))
+
+        def line(name: str, *groups: Sequence[str]) -> str:
+            return " |".join([name.ljust(width), *(" ".join(cell.rjust(9) for cell in x) for x in groups)]).rstrip()
+
+        lines = [self.advice, "", *(f"{label + ':':18}{fact}" for label, fact in self.facts.items()), ""]
+        lines += [f"{'':{width}} |{'forward':^39} |{'backward':^39} |", line("module", _COLUMNS, _COLUMNS, ["error"])]
+        lines += [line(row.name, _cells(row.forward), _cells(row.backward), [error_cell(row.error)]) for row in shown]
+        if len(rows) > len(shown):
+            lines.append(f"... and {len(rows) - len(shown)} rows that fit better, in .forward and .backward")
+        folding = ["Repeated layers share a row, which shows the worst of each figure."] * (len(rows) < len(modules))
+        return "\n".join([*lines, "", *_LEGEND, *folding])
+
+    def as_html(self) -> str:
+        left, divider = "text-align:left;", "border-left:1px solid #888;"
+
+        def figures(values: Any) -> str:
+            flushed, overflowed = (values.flushed >= 0.01, values.overflowed > 0) if values else (False, False)
+            styles = (divider, f"background:{_DOUBTFUL}" * flushed, "", f"background:{_BAD}" * overflowed)
+            return "".join(map(_html_cell, _cells(values), styles))
+
+        def line(row: _Row) -> str:
+            name = _html_cell(row.name, left + "font-family:monospace;white-space:nowrap")
+            error = _html_cell(error_cell(row.error), divider + f"background:{_BAD}" * self._is_inaccurate(row))
+            return f"<tr>{name}{figures(row.forward)}{figures(row.backward)}{error}</tr>"
+
+        columns = "".join(_html_cell(name, divider * (index == 0), "th") for index, name in enumerate(_COLUMNS))
+        passes = "".join(_html_cell(name, f"{divider}text-align:center", "th", 4) for name in ("forward", "backward"))
+        head = (
+            f"<tr>{_html_cell('', tag='th')}{passes}{_html_cell('gradient', divider, 'th')}</tr>"
+            f"<tr>{_html_cell('module', left, 'th')}{columns * 2}{_html_cell('error', divider, 'th')}</tr>"
+        )
+        rows = "".join(line(self._row([path])) for path in self._modules())
+        facts = "".join(f"<tr>{_html_cell(x, left, 'th')}{_html_cell(y, left)}</tr>" for x, y in self.facts.items())
+        # The classes keep Jupyter from reading dollar signs in a name as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.advice)}</b></p><table>{facts}</table>'
+            '<div style="max-height:32em;overflow:auto;margin-top:1em"><table style="border-collapse:collapse">'
+            f"<thead>{head}</thead><tbody>{rows}</tbody></table></div>"
+            f"<p><small>{html.escape(' '.join(_LEGEND))}</small></p></div>"
+        )
+
+    def _modules(self) -> list[str]:
+        return list({**self.forward, **self.backward, **self.errors})
+
+    def _row(self, modules: Sequence[str]) -> _Row:
+        name = f"{paths.folded(modules)} (x{len(modules)})" if len(modules) > 1 else modules[0] or "(top level)"
+        forward, backward = (_worst([side[x] for x in modules if x in side]) for side in (self.forward, self.backward))
+        return _Row(name, forward, backward, max((self.errors[x] for x in modules if x in self.errors), default=None))
+
+    def _folded(self, modules: Sequence[str]) -> list[list[str]]:
+        rows = {path: self._row([path]) for path in modules}
+        with_finding = [path for path, row in rows.items() if self._severity(row)[0] or self._severity(row)[1]]
+        singled_out = sorted(with_finding, key=lambda path: self._severity(rows[path]))[-_MAX_SINGLED_OUT:]
+        families = collections.defaultdict(list)
+        for path in modules:
+            families[path if path in singled_out else paths.without_numbers(path)].append(path)
+        return list(families.values())
+
+    def _is_inaccurate(self, row: _Row) -> bool:
+        return (row.error or 0) > self.tolerance
+
+    def _severity(self, row: _Row) -> tuple[float, float, float]:
+        """Overflow, then a finite error beyond tolerance, then underflow. A non-finite gradient spreads everywhere."""
+        passes = [values for values in (row.forward, row.backward) if values]
+        error = row.error if row.error and self._is_inaccurate(row) and math.isfinite(row.error) else 0
+        underflow = max((x.flushed + x.subnormal / 100 for x in passes), default=0)
+        return max((x.overflowed for x in passes), default=0), error, underflow
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _worst(ranges: Sequence[Any]) -> Any:
+    """Each figure's largest, over the modules that hold half precision if any does."""
+    counted = [values for values in ranges if values.dtype != "float32"] or ranges
+    return type(counted[0])(*map(max, zip(*counted, strict=True))) if counted else None
 
 
 def _cells(values: Any) -> list[str]:
@@ -24,55 +134,15 @@ def _cells(values: Any) -> list[str]:
     return [largest, *("-" if values.dtype == "float32" else _share(share) for share in shares)]
 
 
-def _name(path: str) -> str:
-    return path or "(top level)"
+def _share(share: float) -> str:
+    return "0" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
 
 
-def as_text(advice: str, facts: Mapping[str, str], forward: Ranges, backward: Ranges) -> str:
-    def severity(path: str) -> tuple[float, float]:
-        passes = [ranges[path] for ranges in (forward, backward) if path in ranges]
-        return max(x.overflowed for x in passes), max(x.flushed + x.subnormal / 100 for x in passes)
-
-    modules = list({**forward, **backward})
-    shown = set(sorted(modules, key=severity, reverse=True)[:_MAX_TEXT_ROWS])
-    names = {path: _name(path) if path.isprintable() else repr(path) for path in modules if path in shown}
-    width = max(map(len, ["module", *names.values()]))
-
-    def line(name: str, left: Any, right: Any) -> str:
-        passes = (" ".join(cell.rjust(9) for cell in cells) for cells in (left, right))
-        return " |".join([name.ljust(width), *passes]).rstrip()
-
-    lines = [advice, "", *(f"{label + ':':18}{fact}" for label, fact in facts.items()), ""]
-    lines += [f"{'':{width}} |{'forward':^39} |{'backward':^39}".rstrip(), line("module", _COLUMNS, _COLUMNS)]
-    lines += [line(name, _cells(forward.get(path)), _cells(backward.get(path))) for path, name in names.items()]
-    if len(modules) > len(shown):
-        lines.append(f"... and {len(modules) - len(shown)} modules that fit better, in .forward and .backward")
-    return "\n".join([*lines, "", _LEGEND])
+def error_cell(error: float | None) -> str:
+    if error is None:
+        return ""
+    return percent(error) if math.isfinite(error) else "inf"
 
 
-def as_html(advice: str, facts: Mapping[str, str], forward: Ranges, backward: Ranges) -> str:
-    def cell(text: str, style: str = "", tag: str = "td", span: int = 1) -> str:
-        return f'<{tag} colspan="{span}" style="padding:2px 10px;text-align:right;{style}">{html.escape(text)}</{tag}>'
-
-    left, divider = "text-align:left;", "border-left:1px solid #888;"
-
-    def figures(values: Any) -> str:
-        flushed, overflowed = (values.flushed >= 0.01, values.overflowed > 0) if values else (False, False)
-        styles = (divider, f"background:{_DOUBTFUL}" * flushed, "", f"background:{_BAD}" * overflowed)
-        return "".join(map(cell, _cells(values), styles))
-
-    columns = "".join(cell(name, divider * (index == 0), "th") for index, name in enumerate(_COLUMNS))
-    passes = "".join(cell(name, f"{divider}text-align:center", "th", 4) for name in ("forward", "backward"))
-    rows = "".join(
-        f"<tr>{cell(_name(path), left + 'font-family:monospace;white-space:nowrap')}"
-        f"{figures(forward.get(path))}{figures(backward.get(path))}</tr>"
-        for path in {**forward, **backward}
-    )
-    listed = "".join(f"<tr>{cell(label, left, 'th')}{cell(fact, left)}</tr>" for label, fact in facts.items())
-    # The classes keep Jupyter from reading dollar signs in a name as mathematics.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(advice)}</b></p><table>{listed}</table>'
-        '<div style="max-height:32em;overflow:auto;margin-top:1em"><table style="border-collapse:collapse">'
-        f"<thead><tr>{cell('', tag='th')}{passes}</tr><tr>{cell('module', left, 'th')}{columns * 2}</tr></thead>"
-        f"<tbody>{rows}</tbody></table></div><p><small>{_LEGEND}</small></p></div>"
-    )
+def _html_cell(text: str, style: str = "", tag: str = "td", span: int = 1) -> str:
+    return f'<{tag} colspan="{span}" style="padding:2px 10px;text-align:right;{style}">{html.escape(text)}</{tag}>'

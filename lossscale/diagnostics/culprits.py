@@ -1,0 +1,141 @@
+"""The search for the few places whose rounding does the damage, by running with the others in float32."""
+
+import collections
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from lossscale.casting import paths, selectors
+from lossscale.diagnostics.comparison import Errors, Yardstick
+from lossscale.diagnostics.programs import Subject
+from lossscale.diagnostics.replay import Site
+
+Atom = TypeVar("Atom")
+
+# Rounding that does damage in more separate places than this is spread over the model.
+_MAX_LEADS = 5
+# A culprit makes this share of the error by itself. A smaller one is found in the next round.
+_SHARE_OF_BLAME = 0.25
+_ROUNDS = 3
+_QUIET_SECONDS = 10
+
+
+class Cure(NamedTuple):
+    """Places to deny, and the errors that remain with them."""
+
+    places: list[str]
+    errors: Errors
+
+
+class Places:
+    """The smallest parts of a program that `deny` can name: modules without narrowed children, and lines."""
+
+    def __init__(self, sites: Iterable[Site]) -> None:
+        listed = list(sites)
+        self._parents = {above for site in listed for above in paths.ancestry(site.region.path)[:-1]}
+        self._module_of = {self.name(site): site.region.path for site in listed}
+        self.names = [name for name in self._module_of if name]
+
+    def name(self, site: Site) -> str:
+        path = site.region.path
+        return paths.literal(path) if path and path not in self._parents else os.path.basename(site.line)
+
+    def all_but(self, kept: Iterable[str]) -> list[str]:
+        """Selectors for every other place. Whole modules stand for their parts, since each selector slows a trace."""
+        spared = set(kept)
+        holders = {above for name in spared for above in paths.ancestry(self._module_of[name])}
+
+        def widest(name: str) -> str:
+            above = () if selectors.is_line(name) else paths.ancestry(self._module_of[name])
+            return next((paths.literal(path) for path in above if path not in holders), name)
+
+        return list(dict.fromkeys(widest(name) for name in self.names if name not in spared))
+
+
+class Trials:
+    """Runs a subject with more denied, and says so on standard error once that takes long."""
+
+    def __init__(self, subject: Subject, yardstick: Yardstick, scale: float) -> None:
+        self.subject, self.yardstick, self.scale = subject, yardstick, scale
+        self._started, self._known = time.monotonic(), dict[frozenset[str], Errors]()
+
+    def run(self, deny: Sequence[str], purpose: str) -> Errors:
+        key = frozenset(deny)
+        if key not in self._known:
+            outcome = self.subject.denying(deny).gradient_program().run(self.scale)
+            errors = self._known[key] = self.yardstick.measure(outcome)
+            if time.monotonic() - self._started > _QUIET_SECONDS:
+                print(f"analyze: run {len(self._known)}, {purpose}: {errors.worst}", file=sys.stderr, flush=True)
+        return self._known[key]
+
+
+def find_cure(trials: Trials, places: Places, errors: Errors, known: Sequence[str] = ()) -> Cure:
+    """Adds to the `known` places, whose denial leaves `errors`, while a few more remove most of the error."""
+    cure = Cure(list(known), errors)
+    for _ in range(_ROUNDS):
+        better = _next_cure(trials, places, cure) if cure.errors.excess > 1 else None
+        if better is None:
+            break
+        cure = better
+    return cure
+
+
+def _next_cure(trials: Trials, places: Places, cure: Cure) -> Cure | None:
+    groups = _suspects(trials, places, cure)
+
+    def denying(chosen: Sequence[list[str]]) -> Cure:
+        denied = [*cure.places, *itertools.chain(*chosen)]
+        return Cure(denied, trials.run(denied, f"with {len(denied)} of {len(places.names)} places denied"))
+
+    if not groups or not _removes_most(denying(groups).errors, cure.errors):
+        return None
+    goal = max(1, denying(groups).errors.excess)
+    for group in list(groups):  # a place can do harm alone and still not matter among the rest
+        others = [other for other in groups if other is not group]
+        if others and denying(others).errors.excess <= goal:
+            groups = others
+    return denying(groups)
+
+
+def _removes_most(after: Errors, before: Errors) -> bool:
+    return after.excess <= before.excess / (2 if after.excess <= 1 else 4)
+
+
+def _suspects(trials: Trials, places: Places, cure: Cure) -> list[list[str]]:
+    """Small groups of places that do damage when they alone are narrowed."""
+    narrowed = [name for name in places.names if name not in cure.places]
+    bar = max(1, _SHARE_OF_BLAME * cure.errors.excess)
+
+    def does_damage(names: Sequence[str]) -> bool:
+        return (
+            trials.run(places.all_but(names), f"with {len(names)} of {len(places.names)} places narrowed").excess > bar
+        )
+
+    # The same layer of every block is often at fault together, so the kinds of layer are searched first.
+    families = collections.defaultdict(list)
+    for name in narrowed:
+        families[name if selectors.is_line(name) else paths.without_numbers(name)].append(name)
+    groups = []
+    for found in _bisect(list(families.values()), lambda some: does_damage([*itertools.chain(*some)])):
+        members = [*itertools.chain(*found)]
+        groups += (_bisect(members, does_damage) if len(found) == 1 else []) or [members]
+    few = max(2, len(places.names) // 2)
+    groups = [group for group in groups if len(group) <= few]
+    return groups if sum(map(len, groups)) <= few else []
+
+
+def _bisect(atoms: list[Atom], does_damage: Callable[[list[Atom]], bool]) -> list[list[Atom]]:
+    """The parts that do damage and whose halves do not. Empty if they are too many."""
+    leads, found = [atoms] if atoms else [], list[list[Atom]]()
+    while leads:
+        lead = leads.pop(0)
+        halves = (lead[: len(lead) // 2], lead[len(lead) // 2 :]) if len(lead) > 1 else ()
+        guilty = list(filter(does_damage, halves))
+        leads += guilty
+        found += [] if guilty else [lead]
+        if len(leads) + len(found) > _MAX_LEADS:
+            return []
+    return found

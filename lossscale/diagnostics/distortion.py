@@ -1,0 +1,101 @@
+"""Finding a backward rule whose result is not proportional to its input, which a loss scale then distorts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from lossscale import _frames, _jaxprs
+from lossscale.diagnostics.comparison import Yardstick
+from lossscale.diagnostics.programs import Subject
+from lossscale.diagnostics.replay import Noted, Replay, Site
+from lossscale.diagnostics.summaries import distance
+
+# A power of two scales float32 exactly, so any real difference is the rule's doing.
+_NOTABLE_ERROR = 1e-3
+
+
+class Distortion(NamedTuple):
+    """A backward rule that gives another gradient under a loss scale, even in float32.
+
+    Attributes:
+        path: The module that it runs in.
+        source: "file:line" at which the rule is defined.
+        call: "file:line" at which its function is called.
+        loss_scale: The scale that was tried.
+        error: How far that moves the gradient of the parameter that it harms most.
+    """
+
+    path: str
+    source: str
+    call: str
+    loss_scale: float
+    error: float
+
+
+class _Note(NamedTuple):
+    scaled: bool = False  # it derives from the loss scale
+    origin: Site | None = None  # where it stopped being proportional to the scale
+
+
+def has_backward_rule(program: Any) -> bool:
+    """JAX's own derivatives are linear. Only one that is written by hand can be otherwise."""
+    names = {equation.primitive.name for equation in _jaxprs.equations(program.jaxpr)}
+    return not names.isdisjoint({"custom_vjp_call", "linear_call", "call_hi_primitive"})
+
+
+def find_distortion(in_float32: Subject, yardstick: Yardstick, scale: float) -> Distortion | None:
+    scale = 2.0 ** round(math.log2(scale))
+    scaled = yardstick.program.run(scale).grads
+    errors = {path: distance(scaled[path], exact).error for path, exact in yardstick.exact.grads.items()}
+    harmed = {path: error for path, error in errors.items() if error > _NOTABLE_ERROR}
+    if not harmed:
+        return None
+    worst = max(harmed, key=harmed.__getitem__)
+    site = _origins(in_float32, scale)[worst]
+    if site is None:
+        return None
+    source = _rule_called_at(in_float32.loss_program(), site) or site.line
+    return Distortion(site.region.path, source, site.line, scale, harmed[worst])
+
+
+def _rule_called_at(loss_program: Any, site: Site) -> str:
+    """JAX gives the operations of a backward rule the line of the call, so the rule's own is looked up."""
+    rules = {
+        equation.params["bwd"].debug_info.func_src_info.rpartition(" at ")[2]
+        for equation in _jaxprs.equations(loss_program.jaxpr)
+        if equation.primitive.name == "custom_vjp_call" and _frames.user_line(equation.source_info) == site.line
+    }
+    return rules.pop() if len(rules) == 1 else ""
+
+
+def _origins(in_float32: Subject, scale: float) -> dict[str, Site | None]:
+    """Runs the gradient unscaled and scaled, and compares the two runs value by value."""
+    program = in_float32.gradient_program(locate=True)
+    unscaled_norms: list[float] = []
+
+    def note_norm(site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
+        scaled = any(note.scaled for note in operands)
+        if scaled:
+            unscaled_norms.append(_norm(dtype, array))
+        return _Note(scaled)
+
+    Replay(note_norm, widened=False).run(program.jaxpr, [Noted(jnp.float32(1), _Note(scaled=True))])
+    expected = iter(unscaled_norms)
+
+    def compare(site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
+        if not any(note.scaled for note in operands):
+            return _Note()
+        origin = next((note.origin for note in operands if note.origin), None)
+        is_proportional = math.isclose(_norm(dtype, array), scale * next(expected, math.nan), rel_tol=1e-6)
+        if site is None or not site.region.decided:  # the scaling and unscaling around the user's function
+            return _Note(True, origin)
+        return _Note(True, None if is_proportional else origin or site)
+
+    results = Replay(compare, widened=False).run(program.jaxpr, [Noted(jnp.float32(scale), _Note(scaled=True))])
+    return {path: result.note.origin for path, result in program.outcome_of(results).grads.items()}
+
+
+def _norm(dtype: Any, array: Any) -> float:
+    return distance(array, array).norm if dtype is not None and jnp.issubdtype(dtype, jnp.number) else 0.0

@@ -1,0 +1,211 @@
+import functools
+import itertools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from jax.sharding import PartitionSpec as P
+
+import lossscale as ls
+from tests.helpers import all_paths, assert_same_bits, normal, scale_of
+
+TX = ls.with_loss_scale(optax.sgd(1), ls.dynamic(8, growth_interval=10**6), spikes=ls.SpikeRule())
+ZERO = np.float32(0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(tx, state, norms, losses=None):
+    """The last state, and which steps were applied."""
+
+    def step(state, figures):
+        extra = {} if losses is None else {"value": figures[1]}
+        state = tx.update(figures[0], state, **extra)[1]
+        return state, ls.stats(state).finite
+
+    return jax.lax.scan(step, state, (norms, losses))
+
+
+def skipped(norms, losses=None, tx=TX):
+    return np.flatnonzero(~run(tx, tx.init(ZERO), norms, losses)[1]).tolist()
+
+
+def noise(deviation, steps=400, seed=0):
+    return np.random.default_rng(seed).lognormal(0, deviation, steps).astype(np.float32)
+
+
+STEPS = np.arange(400, dtype=np.float32)
+SOUND = {
+    "steady": noise(0.2),
+    "heavy_tailed": noise(1.5),
+    "constant_then_doubled": np.where(STEPS < 200, 1, 2).astype(np.float32),
+    "falling": noise(0.3) * 1e3 * 0.97**STEPS,
+    "rising": noise(0.3) * 1.03**STEPS,
+    "often_zero": noise(0.3) * (STEPS % 3 == 0) * (STEPS > 50),
+    "swinging": np.exp(4 * np.sin(STEPS / 5)),
+}
+
+
+@pytest.mark.parametrize("kind", SOUND)
+def test_a_sound_run_skips_nothing(kind):
+    assert skipped(SOUND[kind], SOUND[kind][::-1].copy()) == []
+    assert skipped(SOUND[kind], noise(0.1, seed=1) - STEPS / 100) == []  # the loss passes through zero
+
+
+@pytest.mark.parametrize("kind", ["steady", "falling", "rising"])
+def test_spikes_are_skipped_and_do_not_hide_each_other(kind):
+    norms, spikes = SOUND[kind].copy(), [12, 100, 101, 102, 140, 399]
+    norms[spikes] *= [50, 1e9, 50, 50, 50, 50]
+    state, applied = run(TX, TX.init(ZERO), norms)
+    assert np.flatnonzero(~applied).tolist() == spikes
+    assert (scale_of(state), state.step_log.skipped_spikes, ls.stats(state).skipped_steps) == (8, 6, 6)
+
+
+@pytest.mark.parametrize("offset", [0, -100])
+def test_a_loss_spike_is_skipped_whatever_the_sign_of_the_loss(offset):
+    losses = noise(0.1) + offset
+    losses[200] += 80
+    assert skipped(noise(0.1), losses) == [200]
+
+
+@pytest.mark.parametrize("factor", [10, 1e6])
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_lasting_change_of_level_is_accepted(factor, every):
+    norms = noise(0.1)
+    norms[200::every] *= factor
+    steps = skipped(norms)
+    assert (steps[0], steps[-1] < 250) == (200, True)
+    norms[380] *= 1e3
+    assert every > 1 or skipped(norms) == [*steps, 380]
+
+
+def test_the_settings_are_honoured():
+    norms = noise(0.01)
+    norms[5], norms[100:] = 2, 3
+    rule = ls.SpikeRule(window=4, min_ratio=1.5, patience=3)
+    assert skipped(norms, tx=ls.with_loss_scale(optax.sgd(1), spikes=rule)) == [5, 100, 101, 102]
+    assert skipped(norms, tx=ls.with_loss_scale(optax.sgd(1), spikes=ls.SpikeRule(4, 1e3, 1.5))) == []
+
+
+@all_paths
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.complex64])
+def test_a_square_that_overflows_is_always_skipped_and_only_an_overflow_backs_off(apply, dtype):
+    tx = ls.with_loss_scale(optax.adam(0.1), ls.dynamic(8), spikes=ls.SpikeRule(patience=1))
+    step, params = jax.jit(functools.partial(apply, tx)), jnp.ones(2, dtype)
+    state = tx.init(params)
+    for gradient in (1e21, 3e38, 1e21, 1e18):
+        params, state = step(jnp.array([gradient, 1], dtype), state, params)
+    assert (ls.stats(state).skipped_steps, scale_of(state), ls.nonfinite_paths(state)) == (3, 8, [])
+    assert state.step_log.recent_norms[-1] == pytest.approx(1e18, rel=0.01)
+    for gradient in (jnp.inf, jnp.nan):
+        params, state = step(jnp.array([gradient, 1e21], dtype), state, params)
+    assert (scale_of(state), state.step_log.skipped_spikes) == (2, 3)
+
+
+def test_the_norm_is_that_of_the_whole_unscaled_tree():
+    tx = ls.with_loss_scale(optax.sgd(1), 1024, scaled_grads=True, spikes=ls.SpikeRule())
+    grads = {"a": normal(0, 5, 3), "b": [normal(1, 5, 3), normal(2, 7) * 1e-3]}
+    recorded = tx.update(grads, tx.init(grads))[1].step_log.recent_norms[-1]
+    assert recorded == pytest.approx(float(optax.tree.norm(grads)) / 1024, rel=1e-5)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shards_agree_on_a_spike_in_one_of_them(check_vma):
+    tx = ls.with_loss_scale(optax.sgd(1), axis_name=None if check_vma else "x", spikes=ls.SpikeRule(window=2))
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (P("x"), P()), "out_specs": (P("x"), P())}
+    step = jax.jit(jax.shard_map(tx.update, mesh=mesh, check_vma=check_vma, **specs))
+    state = tx.init(jnp.ones(4))
+    assert step.lower(jnp.ones(4), state).compile().as_text().count(" all-reduce(") == 1
+    for third in (2, 3, 1e3):
+        updates, state = step(np.float32([1, 1, third, 1]), state)
+    assert not updates.any()
+    assert [shard.data.tolist() for shard in state.step_log.recent_norms.addressable_shards] == [[2, 3]] * 4
+
+
+@pytest.mark.parametrize("optimizer_class", [nnx.Optimizer, ls.nnx.Optimizer])
+def test_nnx_statistics_roll_back_on_a_spike(optimizer_class):
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    optimizer = optimizer_class(model, ls.with_loss_scale(optax.sgd(1e-3), spikes=ls.SpikeRule(4)), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, target):
+        optimizer.update(model, ls.grad(lambda m: jnp.mean((m(normal(0, 8, 4)) - target) ** 2), optimizer)(model))
+        return model.layers[1].mean[...]
+
+    means = [step(model, optimizer, target) for target in [1.0] * 4 + [1e4, 1.0]]
+    assert [bool((a == b).all()) for a, b in itertools.pairwise(means)] == [False] * 3 + [True, False]
+    assert ls.stats(optimizer).skipped_steps == 1
+
+
+def test_nnx_statistics_go_on_while_each_shards_gradient_is_noisier_than_the_mean():
+    tx = ls.with_loss_scale(optax.sgd(1), axis_name="x", spikes=ls.SpikeRule(2))
+    model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+
+    def train(weight):
+        state, local = tx.init(ZERO), nnx.clone(model)
+        for _ in range(2):
+            state = tx.update(np.float32(1), state)[1]
+        ls.grad(lambda m: weight * m(jnp.ones((2, 1))).mean(), state)(local)
+        return local.mean[...]
+
+    on_64_shards = jax.jit(jax.vmap(train, axis_name="x"))
+    assert on_64_shards(jnp.full(64, 8.0)).all()
+    assert not on_64_shards(jnp.full(64, 1e3)).any()
+
+
+def through_orbax(state, template, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "state", state)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "state", template)
+
+
+RESTORERS = {
+    "orbax": through_orbax,
+    "msgpack": lambda state, template, _: serialization.from_bytes(template, serialization.to_bytes(state)),
+    "pickle": lambda state, *_: pickle.loads(pickle.dumps(state)),
+}
+
+
+@pytest.mark.parametrize("kind", RESTORERS)
+def test_a_resumed_run_remembers_the_level(kind, tmp_path):
+    norms = noise(0.1)
+    norms[[0, 395]] = 1e3
+    saved, _ = run(TX, TX.init(ZERO), norms)
+    resumed = run(TX, RESTORERS[kind](saved, TX.init(ZERO), tmp_path), norms)
+    assert_same_bits(resumed, run(TX, saved, norms))
+    assert not resumed[1][0]
+
+
+def test_a_saved_run_can_gain_the_rule_change_it_and_drop_it():
+    plain = ls.with_loss_scale(optax.sgd(1), ls.dynamic(8, growth_interval=10**6))
+    saved, _ = run(plain, plain.init(ZERO), np.float32([1, np.inf, 1]))
+    restored = serialization.from_bytes(TX.init(ZERO), serialization.to_bytes(saved))
+    gained = TX.update(np.float32(3), saved)[1]
+    assert_same_bits(gained, TX.update(np.float32(3), restored)[1])
+    assert (tuple(ls.stats(gained)), gained.step_log.recent_norms[-1]) == ((4, True, 3, 1, 0), 3)
+
+    shorter = ls.with_loss_scale(optax.sgd(1), spikes=ls.SpikeRule(window=3))
+    assert shorter.update(np.float32(2), gained)[1].step_log.recent_norms.tolist() == [0, 3, 2]
+    assert jax.tree.structure(plain.update(np.float32(1), gained)[1]) == jax.tree.structure(saved)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: ls.SpikeRule(window=1), "window must be at least 2"),
+        (lambda: ls.SpikeRule(window=2.5), "window must be a whole number"),
+        (lambda: ls.SpikeRule(threshold=float("nan")), "threshold must be a positive"),
+        (lambda: ls.SpikeRule(min_ratio=0.5), "min_ratio must be"),
+        (lambda: ls.SpikeRule(patience="many"), "patience must be a real number"),
+        (lambda: ls.with_loss_scale(optax.sgd(1), spikes=True), r"lossscale\.SpikeRule\(\)"),
+    ],
+)
+def test_bad_settings_are_explained(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
