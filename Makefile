@@ -3,17 +3,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench bench-compile
+.PHONY: demo test test-all test-slow lint docs notebook bench bench-compile
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --quick $(ARGS)
+
+test-all: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
-# The demo, the notebook, the sharded Llama and the two pretrained models, which it downloads.
+# The full-size examples, the notebook and the two pretrained models, which it downloads.
 test-slow: $(VENV)/.has-test $(VENV)/.has-pretrained
-	$(BIN)/python -m pytest -q -rs -m slow $(ARGS)
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+docs: $(VENV)/.has-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build
+
+notebook: $(VENV)/.has-test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m docs.tools.notebook
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

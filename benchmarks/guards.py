@@ -69,6 +69,13 @@ class LossScaleInPlace(LossScaleUpdate):
         return ls.apply_gradients(self.tx, grads, state, params)
 
 
+class LossScaleSpikes(LossScaleInPlace):
+    name = "lossscale apply_gradients with spikes"
+
+    def __init__(self, inner):
+        self.tx = ls.with_loss_scale(inner, spikes=ls.SpikeRule())
+
+
 class ApplyIfFinite(Wrapper):
     """It has no scaler, so a train step uses a fixed scale."""
 
@@ -121,8 +128,8 @@ class FlaxDynamicScale(NoGuard):
 
 
 def guards(inner, peers=True):
-    kinds = (NoGuard, LossScaleInPlace, LossScaleUpdate, *((Jmp, FlaxDynamicScale, ApplyIfFinite) if peers else ()))
-    return [kind(inner) for kind in kinds]
+    ours = (NoGuard, LossScaleInPlace, LossScaleUpdate, LossScaleSpikes)
+    return [kind(inner) for kind in (*ours, *((Jmp, FlaxDynamicScale, ApplyIfFinite) if peers else ()))]
 
 
 CHECKS = {

@@ -1,5 +1,6 @@
 """Timing contenders against each other, and printing the result."""
 
+import math
 import random
 import statistics
 import time
@@ -15,23 +16,29 @@ def compile_timed(fn, *args, **jit_options):
     return compiled, time.perf_counter() - start
 
 
-def median_seconds(calls, budget, burst=3):
-    """The median time of each call, over at least five rounds and about `budget` seconds.
+def time_rounds(calls, budget):
+    """The time of each call in each of at least nine rounds, which take about `budget` seconds together.
 
-    Each round runs a short burst of every call, in shuffled order, and drops the burst's first: in a fixed order,
-    a contender inherits the caches and the allocator state of the one before it.
+    A round runs every call twice, in shuffled order, and keeps the second time: otherwise a contender inherits
+    the caches and the allocator state of the one before it.
     """
     samples = {name: [] for name in calls}
     deadline, rounds = time.perf_counter() + budget, 0
-    while rounds < 5 or time.perf_counter() < deadline:
+    while rounds < 9 or time.perf_counter() < deadline:
         for name in random.Random(rounds).sample(list(calls), len(calls)):
             jax.block_until_ready(calls[name]())
-            for _ in range(burst):
-                start = time.perf_counter()
-                jax.block_until_ready(calls[name]())
-                samples[name].append(time.perf_counter() - start)
+            start = time.perf_counter()
+            jax.block_until_ready(calls[name]())
+            samples[name].append(time.perf_counter() - start)
         rounds += 1
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
+
+
+def paired_ratio(times, baseline_times):
+    """The median ratio of times from the same round, so that a machine's slow spells cancel, and its 95% interval."""
+    ratios = sorted(first / second for first, second in zip(times, baseline_times, strict=True))
+    outside = max(0, math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))))
+    return statistics.median(ratios), ratios[outside], ratios[-1 - outside]
 
 
 def print_table(title, header, rows):

@@ -4,6 +4,7 @@ import argparse
 import functools
 import os
 import platform
+import statistics
 import timeit
 from importlib import metadata
 
@@ -14,8 +15,8 @@ from jax.flatten_util import ravel_pytree
 
 import lossscale as ls
 from benchmarks import architectures, models, precisions
-from benchmarks.guards import CHECKS, OPTIMIZERS, guards
-from benchmarks.measure import compile_timed, median_seconds, megabytes, print_table
+from benchmarks.guards import CHECKS, OPTIMIZERS, NoGuard, guards
+from benchmarks.measure import compile_timed, megabytes, paired_ratio, print_table, time_rounds
 
 
 def random_tree(name):
@@ -26,7 +27,14 @@ def random_tree(name):
 def report(title, seconds, programs=None):
     """Prints times beside the first contender's. `programs` holds the results of `compile_timed`."""
     baseline = next(iter(seconds.values()))
-    rows = [[name, f"{time * 1e3:.1f} ms", f"{time / baseline:.2f}"] for name, time in seconds.items()]
+    rows = [
+        [
+            name,
+            f"{statistics.median(times) * 1e3:.1f} ms",
+            "{:.2f} ({:.2f} to {:.2f})".format(*paired_ratio(times, baseline)),
+        ]
+        for name, times in seconds.items()
+    ]
     for row in rows if programs else ():
         compiled, compile_seconds = programs[row[0]]
         row += [megabytes(compiled.memory_analysis().temp_size_in_bytes), f"{compile_seconds:.1f} s"]
@@ -36,6 +44,7 @@ def report(title, seconds, programs=None):
 def race(title, inner, params, step, data, budget, *, compiled=True, peers=True):
     """Times `step(guard, run, data)` for every guard. They take turns training the same parameters."""
     contenders = {guard.name: guard for guard in guards(inner, peers)}
+    contenders["no guard again, to show the noise"] = NoGuard(inner)
     states = {name: guard.init(params) for name, guard in contenders.items()}
     shared = [params, inner.init(params)]
     steps = {name: functools.partial(step, guard) for name, guard in contenders.items()}
@@ -48,8 +57,8 @@ def race(title, inner, params, step, data, budget, *, compiled=True, peers=True)
         *shared[:], states[name] = steps[name]((*shared, states[name]), data)
         return shared
 
-    seconds = median_seconds({name: functools.partial(take_turn, name) for name in steps}, budget)
-    if ls.stats(states["lossscale apply_gradients"]).skipped_steps:
+    seconds = time_rounds({name: functools.partial(take_turn, name) for name in steps}, budget)
+    if any(ls.stats(state).skipped_steps for name, state in states.items() if name.startswith("lossscale")):
         raise RuntimeError(f"{title}: steps were skipped, so these are not the times of training steps.")
     report(title, seconds, programs)
 
@@ -59,7 +68,7 @@ def bench_check(options):
         tree = random_tree(name)
         programs = {label: compile_timed(check, tree) for label, check in CHECKS.items()}
         calls = {label: functools.partial(program, tree) for label, (program, _) in programs.items()}
-        report(f"Finite check, {name}", median_seconds(calls, options.seconds / 4), programs)
+        report(f"Finite check, {name}", time_rounds(calls, options.seconds / 4), programs)
 
 
 def update(guard, run, grads):
@@ -85,6 +94,8 @@ def bench_eager(options):
 
 def bench_step(options):
     for title, model, batch in models.training_cases():
+        if title not in options.steps:
+            continue
 
         def train(guard, run, batch, model=model):
             return guard.train(run, lambda weights: model.apply(weights, batch))
@@ -120,7 +131,7 @@ def time_gradients(title, case, ways, budget):
         variables = jax.jit(init)(batch)
         programs[label] = compile_timed(jax.value_and_grad(loss_fn, has_aux=True), variables, batch)
         calls[label] = functools.partial(programs[label][0], variables, batch)
-    report(f"Value and gradient of {title}", median_seconds(calls, budget), programs)
+    report(f"Value and gradient of {title}", time_rounds(calls, budget), programs)
 
 
 def bench_autocast(options):
@@ -168,6 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--trees", nargs="+", choices=models.TREES, default=list(models.TREES), metavar="NAME")
+    parser.add_argument("--steps", nargs="+", choices=["transformer", "ResNet"], default=["transformer", "ResNet"])
     parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
     parser.add_argument("--all-peers", action="store_true", help="also at 1,500 leaves, where they compile slowly")
     precisions.add_options(parser)

@@ -37,3 +37,10 @@ def load_patches():
     held_out = np.arange(len(bands)) % 5 == 2
     train = np.random.default_rng(0).permutation(patches[~held_out].reshape(-1, 48))[:BATCH]
     return jnp.asarray(train), jnp.asarray(patches[held_out].reshape(-1, 48))
+
+
+def load_pixels(count):
+    """The coordinates and the colours of some pixels of the same photograph."""
+    image = load_sample_image("flower.jpg").astype(np.float32) / 255 - 0.5
+    coordinates = np.random.default_rng(0).integers(0, image.shape[:2], (count, 2))
+    return jnp.asarray(coordinates, jnp.float32), jnp.asarray(image[coordinates[:, 0], coordinates[:, 1]])

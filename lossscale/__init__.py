@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from lossscale.casting.explain import explain
+from lossscale.casting.explain import Explanation, explain
 from lossscale.casting.marks import full_precision, half_precision
 from lossscale.casting.policy import Policy, get_policy
 from lossscale.casting.transform import autocast
@@ -33,6 +33,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "DynamicLossScale",
+    "Explanation",
     "History",
     "LossScale",
     "LossScaleState",

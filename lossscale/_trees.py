@@ -4,15 +4,13 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
-# A pytree that comes back with the same structure.
-Tree = TypeVar("Tree")
 
 # Flax's float8 layers return their next state as the "gradient" of this collection.
 OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"

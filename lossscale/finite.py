@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from lossscale._checks import describe, scalar_flag
 from lossscale._finite_kernels import are_finite
 from lossscale._shards import AxisName, max_over_shards
-from lossscale._trees import PyTree, Tree, has_tracer, inexact_leaves, is_numeric, named_leaves, path_name
+from lossscale._trees import PyTree, has_tracer, inexact_leaves, is_numeric, named_leaves, path_name
+from lossscale._types import Tree
 
 
 def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 
@@ -11,18 +11,17 @@ from lossscale import _frames, _nnx_graph
 from lossscale._checks import check_callable, check_loss, describe
 from lossscale._judging import judge_step
 from lossscale._trees import PyTree, Remainder, has_tracer, is_inexact, is_inexact_array, take_leaves
+from lossscale._types import Arguments, Result
 from lossscale.rollback import commit_if_finite, with_spare_states
 from lossscale.scalers import DynamicLossScale, LossScale
 from lossscale.state import LossScaleState, find_holder, get_scaler
 
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
 Aux = TypeVar("Aux")
 
 
 def value_and_grad(
-    fn: Callable[Arguments, Value], source: Any, *, argnums: Any = 0, has_aux: bool = False
-) -> Callable[Arguments, tuple[Value, PyTree]]:
+    fn: Callable[Arguments, Result], source: Any, *, argnums: Any = 0, has_aux: bool = False
+) -> Callable[Arguments, tuple[Result, PyTree]]:
     """Like `jax.value_and_grad`, with the backward pass run at the loss scale.
 
     It returns the true loss and true gradients, in float32 or wider. Leaves that are not floating or

@@ -14,7 +14,8 @@ from lossscale._checks import describe, switch_setting
 from lossscale._judging import judge_step, record
 from lossscale._shards import AxisName, axis_tuple, replicate_beside
 from lossscale._skip import run_or_keep
-from lossscale._trees import PyTree, Tree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale._trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale._types import Tree
 from lossscale.finite import check_same_structure, select_tree
 from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
 from lossscale.spikes import SpikeRule
@@ -216,6 +217,8 @@ def _step(
             f"The optimizer state must come from this wrapper's init, got {describe(state)}. To keep "
             "an unwrapped optimizer's state, use tx.init(params)._replace(inner_state=old_state)."
         )
+    # Python would compute with its own floats out of a skip's reach.
+    grads = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float | complex) else x, grads)
     grads = state.scaler.unscale(grads) if guard.scaled_grads else widen(grads)
     state = state._replace(step_log=log_for_rule(state.step_log, guard.spikes))
     decision = judge_step(state, grads, extra.get("value"))

@@ -7,14 +7,16 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from lossscale import gradients
 from lossscale._trees import PyTree
+from lossscale._types import Arguments, Result
 from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import wrap
-from lossscale.optimizer import with_loss_scale
+from lossscale.optimizer import Transformation, with_loss_scale
 from lossscale.scalers import LossScale, ScalerSpec, as_scaler, noop
 
 
@@ -32,30 +34,56 @@ class MixedPrecision:
 
     @property
     def policy(self) -> Policy:
+        """The dtypes of parameters, computation and results."""
         return self._autocast.policy
 
     @property
     def level(self) -> str:
+        """From "O0" to "O3"."""
         return self._autocast.level
 
     @property
     def enabled(self) -> bool:
+        """False if nothing is narrowed or scaled."""
         return self._autocast.enabled
 
-    def wrap_optimizer(
-        self, inner: optax.GradientTransformation, **options: Any
-    ) -> optax.GradientTransformationExtraArgs:
-        """`with_loss_scale(inner, self.scaler, **options)`."""
+    def wrap_optimizer(self, inner: Transformation, **options: Any) -> optax.GradientTransformationExtraArgs:
+        """`with_loss_scale` with this bundle's scaler.
+
+        Args:
+            inner: The whole optimizer.
+            **options: Other keywords of `with_loss_scale`, such as `spikes`.
+
+        Returns:
+            The guarded optimizer.
+        """
         return with_loss_scale(inner, self.scaler, **options)
 
-    def autocast(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`autocast(fn)` with these settings."""
+    def autocast(self, fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """`autocast` with this bundle's settings.
+
+        Args:
+            fn: Any JAX function, or an NNX or Equinox module.
+
+        Returns:
+            A function with the arguments and results of `fn`.
+        """
         return wrap(fn, self._autocast)
 
     def value_and_grad(
-        self, fn: Callable[..., Any], source: Any, *, argnums: Any = 0, has_aux: bool = False
-    ) -> Callable[..., tuple[Any, PyTree]]:
-        """`value_and_grad(self.autocast(fn), source, ...)`."""
+        self, fn: Callable[Arguments, Result], source: Any, *, argnums: Any = 0, has_aux: bool = False
+    ) -> Callable[Arguments, tuple[Result, PyTree]]:
+        """`value_and_grad` of `self.autocast(fn)`.
+
+        Args:
+            fn: The float32 loss function.
+            source: This step's optimizer state, `TrainState` or `nnx.Optimizer`.
+            argnums: The positional arguments to differentiate.
+            has_aux: Whether `fn` returns `(loss, aux)`.
+
+        Returns:
+            A function with the arguments of `fn` that gives what `fn` returns, and the true gradients.
+        """
         return gradients.value_and_grad(self.autocast(fn), source, argnums=argnums, has_aux=has_aux)
 
     def __repr__(self) -> str:
@@ -75,13 +103,25 @@ def mixed_precision(
     recompute: bool = True,
     overrides: Overrides = None,
     scaling: str | None = None,
-    reduce_dtype: Any = None,
+    reduce_dtype: DTypeLike | None = None,
 ) -> MixedPrecision:
     """Bundles a policy, autocast and a scaler, so that one argument chooses the precision of a run.
 
-    `scaler="auto"` is dynamic where something runs in unscaled float16, and no-op otherwise. With
-    `enabled=False` nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit.
-    The other arguments are those of `autocast`.
+    Args:
+        policy: As for `autocast`.
+        level: As for `autocast`.
+        scaler: As for `with_loss_scale`. "auto" is dynamic where something runs in unscaled float16, and does
+            nothing otherwise.
+        allow: As for `autocast`.
+        deny: As for `autocast`.
+        enabled: With False nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit.
+        recompute: As for `autocast`.
+        overrides: As for `autocast`.
+        scaling: As for `autocast`.
+        reduce_dtype: As for `autocast`.
+
+    Returns:
+        The bundle, which can be an argument of a jitted function.
 
     Examples:
         >>> amp = mixed_precision("mixed_float16")

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
+from jax.typing import ArrayLike
 
 from lossscale._checks import count_setting, describe, is_real_scalar, real_setting, scalar_flag
 from lossscale._shards import max_over_shards
 from lossscale._trees import OVERWRITE_WITH_GRADIENT, PyTree, is_array, is_inexact, widen
+from lossscale._types import Tree
 
 # Beyond these a scale or its reciprocal is subnormal in float32, and XLA flushes it to zero.
 SMALLEST_SCALE = 2.0**-126
@@ -39,22 +41,45 @@ class LossScale(struct.PyTreeNode):
         Array(8., dtype=float32)
     """
 
-    if TYPE_CHECKING:  # at run time this would force every subclass to store it
-        loss_scale: jax.Array
+    if TYPE_CHECKING:  # at run time a property would keep a subclass from storing it as a field
+
+        @property
+        def loss_scale(self) -> jax.Array: ...
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**{"repr": False, **kwargs})
 
-    def scale(self, tree: PyTree) -> PyTree:
-        """Multiplies floating and complex leaves by the scale, widening half precision to float32 first."""
+    def scale(self, tree: Tree) -> Tree:
+        """Multiplies by the scale.
+
+        Args:
+            tree: A loss, or any pytree. Only its floating and complex leaves change.
+
+        Returns:
+            The scaled tree, with half precision widened to float32 first.
+        """
         return _rescale_tree(jnp.multiply, self.loss_scale, tree)
 
-    def unscale(self, tree: PyTree) -> PyTree:
-        """Divides floating and complex leaves by the scale, widening half precision to float32 first."""
+    def unscale(self, tree: Tree) -> Tree:
+        """Divides by the scale.
+
+        Args:
+            tree: The gradients of a scaled loss, or any pytree. Only its floating and complex leaves change.
+
+        Returns:
+            The unscaled tree, with half precision widened to float32 first.
+        """
         return _rescale_tree(jnp.divide, self.loss_scale, tree)
 
-    def adjust(self, finite: Any) -> Self:
-        """The scaler for the next step, given whether this step's gradients were all finite."""
+    def adjust(self, finite: ArrayLike) -> Self:
+        """Chooses the next scale.
+
+        Args:
+            finite: Whether this step's gradients were all finite, as `all_finite` gives it.
+
+        Returns:
+            The scaler for the next step.
+        """
         scalar_flag("finite", finite)
         return self
 
@@ -110,10 +135,10 @@ class NoOpLossScale(LossScale):
 
     loss_scale: jax.Array
 
-    def scale(self, tree: PyTree) -> PyTree:
+    def scale(self, tree: Tree) -> Tree:
         return widen(tree)
 
-    def unscale(self, tree: PyTree) -> PyTree:
+    def unscale(self, tree: Tree) -> Tree:
         return widen(tree)
 
 
@@ -143,7 +168,7 @@ class DynamicLossScale(LossScale):
     min_scale: float = struct.field(pytree_node=False)
     max_scale: float = struct.field(pytree_node=False)
 
-    def adjust(self, finite: Any) -> Self:
+    def adjust(self, finite: ArrayLike) -> Self:
         return self._adjust(scalar_flag("finite", finite))
 
     @jax.jit
@@ -168,12 +193,26 @@ ScalerSpec = LossScale | float | jax.Array | np.generic | Literal["dynamic"] | N
 
 
 def noop() -> NoOpLossScale:
-    """A scaler that multiplies nothing, for float32 and bfloat16. Non-finite steps are still skipped."""
+    """A scaler that multiplies nothing, for float32 and bfloat16. Non-finite steps are still skipped.
+
+    Returns:
+        A scaler whose scale is always 1.
+
+    Examples:
+        >>> noop().scale(jnp.float16(3))
+        Array(3., dtype=float32)
+    """
     return NoOpLossScale(jnp.ones((), jnp.float32))
 
 
 def static(scale: float | jax.Array) -> StaticLossScale:
-    """A scaler fixed at `scale`. Powers of two scale and unscale exactly.
+    """A scaler that never changes.
+
+    Args:
+        scale: From 2**-126 to 2**126. Powers of two scale and unscale exactly.
+
+    Returns:
+        A scaler fixed at `scale`.
 
     Examples:
         >>> static(1024).unscale(jnp.float16(512))
@@ -205,6 +244,9 @@ def dynamic(
             a back-off. "since_growth" counts them since the last growth, and then backs off on each.
         min_scale: The floor, at least 2**-126.
         max_scale: The ceiling, at most 2**126.
+
+    Returns:
+        The scaler before its first step.
 
     Examples:
         >>> scaler = dynamic(4, growth_interval=2)
@@ -246,7 +288,15 @@ def dynamic(
 def as_scaler(spec: ScalerSpec) -> LossScale:
     """Turns what a `scaler=` argument takes into a scaler.
 
-    A scaler stays as it is, a number becomes `static`, "dynamic" becomes `dynamic()` and None `noop()`.
+    Args:
+        spec: A scaler, a number, "dynamic" or None.
+
+    Returns:
+        The scaler itself, `static(spec)`, `dynamic()` or `noop()`.
+
+    Examples:
+        >>> as_scaler(128)
+        StaticLossScale(loss_scale=128)
     """
     if isinstance(spec, LossScale):
         if not hasattr(spec, "loss_scale"):

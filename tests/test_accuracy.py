@@ -14,6 +14,8 @@ from lossscale.diagnostics import culprits
 from tests import zoo
 from tests.helpers import both_halves, normal, operand_dtypes, relative_error
 
+pytestmark = pytest.mark.sampled(1)
+
 X = normal(0, 8, 8)
 LAYERS = {f"layer{index}": normal(index + 1, 8, 8) / 3 for index in range(4)}
 
@@ -117,6 +119,7 @@ def test_the_errors_are_those_of_the_real_run(half):
 
 @both_halves
 @pytest.mark.parametrize(("name", "framework"), [*zip(zoo.MODELS, ["linen", "nnx"] * 3, strict=False)])
+@pytest.mark.sampled(0)
 def test_a_sound_model_gets_no_suggestion(name, framework, half):
     report = ls.analyze(*zoo.build(name, framework), policy=f"mixed_{half}")
     assert (report.suggested_deny, report.is_accurate) == ([], True), report.advice
@@ -141,6 +144,19 @@ def test_rounding_that_is_spread_over_the_model_blames_no_layer():
     assert "spread over the model" in report.advice
     advice = ls.analyze(body, params, policy="mixed_bfloat16", tolerance=2e-3).advice
     assert "use 'mixed_float16' with scaling='per_tensor'" in advice
+
+
+def test_a_line_that_is_the_whole_model_is_no_culprit():
+    def loss_fn(w):
+        return jnp.mean(jax.lax.fori_loop(0, 16, lambda _, x: x + jnp.tanh(x @ w) / 4, X) ** 2)
+
+    report = ls.analyze(loss_fn, LAYERS["layer0"], loss_scale=256, tolerance=2e-5)
+    assert (report.suggested_deny, report.is_accurate) == ([], False)
+
+
+@pytest.mark.parametrize("fault", [count, squared_distance])
+def test_an_error_within_a_given_tolerance_is_accepted(fault):
+    assert ls.analyze(model_with(fault), {**LAYERS, "small": jnp.float32(1)}, tolerance=50).is_accurate
 
 
 def test_underflow_asks_for_a_scale_and_not_for_a_list():
@@ -172,6 +188,7 @@ def chain(depth, faulty, calls):
     return loss_fn, LAYERS["layer0"]
 
 
+@pytest.mark.sampled(0)
 def test_the_search_grows_with_the_logarithm_of_the_layers_and_shows_its_progress(monkeypatch, capsys):
     few, many = [], []
     assert ls.analyze(*chain(4, {2}, few), loss_scale=64).suggested_deny == ["block2/turn"]
@@ -180,7 +197,7 @@ def test_the_search_grows_with_the_logarithm_of_the_layers_and_shows_its_progres
     report = ls.analyze(*chain(32, {21}, many), loss_scale=64)
     assert report.suggested_deny == ["block21/turn"]
     assert len(many) <= len(few) + 2 * 3
-    assert "analyze: run 2, with 32 of 64 places narrowed" in capsys.readouterr().err
+    assert "analyze: run 1, with 32 of 64 places narrowed" in capsys.readouterr().err
     assert "block*/mix (x32)" in str(report)
     assert len(str(report).splitlines()) < 25
 

@@ -17,6 +17,8 @@ import lossscale as ls
 from tests import zoo
 from tests.helpers import assert_same_bits, normal, operand_dtypes
 
+pytestmark = pytest.mark.sampled(1)
+
 X = normal(0, 8, 4)
 
 
@@ -228,6 +230,7 @@ def test_the_scale_can_come_from_an_optimizer_state():
 
 @pytest.mark.parametrize("framework", ["linen", "nnx"])
 @pytest.mark.parametrize("name", ["resnet", "scanned", "lstm"])
+@pytest.mark.sampled(0)
 def test_the_zoo_is_sound(name, framework):
     report = ls.analyze(*zoo.build(name, framework), loss_scale=256)
     assert report.first_nonfinite is None

@@ -15,6 +15,8 @@ import lossscale as ls
 from tests import zoo
 from tests.helpers import normal, operand_dtypes
 
+pytestmark = pytest.mark.sampled(2)
+
 HALF, FULL = "float16", "float32"
 
 

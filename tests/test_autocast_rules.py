@@ -24,6 +24,8 @@ import lossscale as ls
 from lossscale.casting import primitives
 from tests.helpers import both_halves, normal, operand_dtypes, relative_error
 
+pytestmark = pytest.mark.sampled(1)
+
 W, X = normal(0, 4, 4) / 2, normal(1, 4, 4)
 
 
@@ -124,6 +126,7 @@ def adaptive_diffrax(w):
 @pytest.mark.parametrize(
     "solve", [lambda w: odeint(lambda y, t: jnp.tanh(y @ w), X, jnp.arange(2.0))[1], adaptive_diffrax]
 )
+@pytest.mark.sampled(0)
 def test_an_adaptive_solver_stays_float32_and_differentiates(solve):
     def loss_fn(w):
         return ((solve(w) @ w) ** 2).sum()

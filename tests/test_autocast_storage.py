@@ -13,6 +13,8 @@ from jax import lax
 import lossscale as ls
 from tests.helpers import all_equations, both_halves, normal, operand_dtypes, relative_error, saved_arrays
 
+pytestmark = pytest.mark.sampled(1)
+
 WEIGHTS, X = normal(0, 6, 8, 8) / 3, normal(1, 50, 8)
 
 

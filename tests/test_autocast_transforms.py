@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import lossscale as ls
 from tests.helpers import all_equations, normal, operand_dtypes
 
+pytestmark = pytest.mark.sampled(1)
+
 
 def layer(x, w):
     return jnp.tanh(jax.nn.relu(x @ w) - 0.5)

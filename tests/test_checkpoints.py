@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 import lossscale as ls
 from tests.helpers import assert_same_bits, normal, scale_of
 
+pytestmark = pytest.mark.sampled(1)
+
 
 def through_orbax(state, template, folder):
     with ocp.StandardCheckpointer() as checkpointer:

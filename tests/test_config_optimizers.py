@@ -22,6 +22,7 @@ def first_update(config, params, grads=None, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*(clip_grad|regularizer wins|exempts nothing)")
+@pytest.mark.sampled(0)
 def test_reproduces_the_recorded_parameters():
     recorded = reference("optimizer_traces.json")
 

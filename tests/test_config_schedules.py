@@ -27,6 +27,7 @@ def plateau_rates(config, metrics, steps_per_epoch, argument="metric"):
     return np.asarray(jax.lax.scan(step, tx.init(0.0), jnp.repeat(jnp.array(metrics), steps_per_epoch))[1])
 
 
+@pytest.mark.sampled(0)
 def test_reproduces_the_recorded_rates():
     compared = 0
     for row in reference("lr_traces.json")["traces"]:

@@ -8,6 +8,8 @@ import pytest
 import lossscale as ls
 from tests.helpers import all_paths
 
+pytestmark = pytest.mark.sampled(5)
+
 
 class PowerOfTwo(ls.LossScale):
     """A user's scaler, with the scale as a property."""

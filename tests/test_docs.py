@@ -1,3 +1,5 @@
+import inspect
+import json
 import re
 
 import pytest
@@ -20,9 +22,14 @@ def run(code):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_snippets_run(page, monkeypatch):
+def test_snippets_run_and_print_what_the_page_shows(page, monkeypatch, capsys):
+    def without_figures(text):
+        return re.sub(r"[\d.<%e ]+", "", text)  # the last digits differ between machines
+
     monkeypatch.chdir(ROOT)
     run("\n".join(blocks(page, "python")))
+    printed = without_figures(capsys.readouterr().out)
+    assert [shown for shown in blocks(page, "text") if without_figures(shown) not in printed] == []
 
 
 @pytest.mark.parametrize("diff", blocks(ROOT / "docs" / "training.md", "diff"), ids=["linen", "nnx", "equinox"])
@@ -37,11 +44,36 @@ def test_three_changed_lines_train_as_float32_does(diff):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
-        text = (page.parent / (target or page.name)).read_text("utf-8")
-        assert not anchor or anchor in [x.lower().replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
+        text = (page.parent / (target or page.name)).read_text("utf-8", "replace")
+        headings = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in headings
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (ls, ls.config, ls.linen, ls.nnx)
+    for name in module.__all__
+}
 
 
 def test_the_references_are_complete():
-    api, config = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "configuration.md"))
-    assert [name for name in (*ls.__all__, *ls.config.__all__) if f"`{name}" not in api] == []
+    api, reference, config = (
+        (ROOT / "docs" / f"{x}.md").read_text("utf-8") for x in ("api", "reference", "configuration")
+    )
+    assert [name for name in PUBLIC if f"{name.rpartition('.')[2]}`" not in api] == []
+    assert [name for name in PUBLIC if f"::: {name}\n" not in reference] == []
     assert [key for curve in CURVES.values() for key in curve.keys if f"`{key}`" not in config] == []
+
+
+def test_every_public_function_documents_its_arguments_its_result_and_an_example():
+    missing = []
+    for name, function in filter(lambda item: inspect.isfunction(item[1]), PUBLIC.items()):
+        wanted = ["Returns:", ">>> ", *(f"{argument}: " for argument in inspect.signature(function).parameters)]
+        missing += [(name, part) for part in wanted if part not in function.__doc__]
+    assert missing == []
+
+
+def test_the_notebook_is_committed_with_its_outputs():
+    cells = json.loads((ROOT / "examples" / "tour.ipynb").read_text("utf-8"))["cells"]
+    counts = [cell["execution_count"] for cell in cells if cell["cell_type"] == "code"]
+    assert counts == list(range(1, len(counts) + 1))

@@ -7,6 +7,8 @@ import pytest
 import lossscale as ls
 from tests.helpers import assert_same_bits, normal, operand_dtypes
 
+pytestmark = pytest.mark.sampled(1)
+
 
 class Head(eqx.nn.Linear):
     pass

@@ -9,8 +9,11 @@ import pytest
 from examples import accumulation, face_recognition, from_config, linen_cnn, nnx_cnn, two_losses
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.sampled(1)
+
 
 @pytest.mark.parametrize("example", [linen_cnn, nnx_cnn])
+@pytest.mark.sampled(0)
 def test_a_cnn_resumes_exactly_and_survives_a_spoiled_batch(example, tmp_path, capsys):
     clean = example.main(["--steps", "150"])
     example.main(["--steps", "70", "--checkpoints", str(tmp_path)])
@@ -35,6 +38,7 @@ def test_face_recognition_names_the_part_and_backs_off_once(capsys):
     ]
 
 
+@pytest.mark.sampled(0)
 def test_two_processes_agree_when_one_overflows():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -12,6 +12,8 @@ from jax.experimental import checkify
 import lossscale as ls
 from tests.helpers import ROOT, patched_guard
 
+pytestmark = pytest.mark.sampled(2)
+
 
 @pytest.fixture(params=[1, 4], ids=["grouped", "leaf_by_leaf"])
 def device_count(request):
@@ -57,18 +59,19 @@ import jax, numpy as np, optax, lossscale as ls
 for spikes in (None, ls.SpikeRule()):
     tx = ls.with_loss_scale(optax.sgd(1), ls.dynamic(8), spikes=spikes)
     step = jax.jit(lambda g, w: ls.apply_gradients(tx, g, tx.init(w), w))
-    for bad in (np.nan, -np.inf, 2):
-        grads, zeros = np.ones(100, np.float32), np.zeros(100, np.float32)
-        grads[7] = bad
-        weights, state = step(grads, zeros)
-        print(int(ls.all_finite(grads)), int(abs(weights).sum()), int(state.scaler.loss_scale))
+    for shape in (100, (512, 256)):
+        for bad in (np.nan, -np.inf, 2):
+            grads, zeros = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+            grads.flat[7] = bad
+            weights, state = step(grads, zeros)
+            print(int(ls.all_finite(grads)), int(abs(weights).sum()), int(state.scaler.loss_scale))
 """
 
 
 def test_exact_under_fast_math():
     flags = {**os.environ, "XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
     printed = subprocess.check_output([sys.executable, "-c", FAST_MATH], cwd=ROOT, env=flags, text=True)
-    assert printed.splitlines() == ["0 0 4", "0 0 4", "1 101 8"] * 2
+    assert printed.splitlines() == ["0 0 4", "0 0 4", "1 2 8"] * 4
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "F16_F16_F32", "TF32_TF32_F32"])
@@ -80,10 +83,13 @@ def test_exact_at_any_default_matmul_precision(precision, device_count):
 
 
 @pytest.mark.parametrize("value", [3e38, np.inf, np.nan])
-def test_checkify_sees_no_error_in_the_check(value):
-    tree = [np.full(3, value, np.float32), np.ones(2, np.float16), np.full(2, value, np.complex64)]
+def test_checkify_sees_no_error_in_the_check(value, device_count):
+    tree = [np.full((512, 256), value, np.float32), np.ones(2, np.float16), np.full(2, value, np.complex64)]
     error, finite = jax.jit(checkify.checkify(ls.all_finite, checkify.all_checks))(tree)
     assert (error.get(), finite) == (None, np.isfinite(value))
+    stacked = jax.tree.map(lambda leaf: leaf[None], tree)
+    error, finite = jax.jit(checkify.checkify(jax.vmap(ls.all_finite), checkify.all_checks))(stacked)
+    assert (error.get(), finite.tolist()) == (None, [np.isfinite(value)])
 
 
 def test_exports_with_symbolic_shapes(device_count):

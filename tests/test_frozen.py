@@ -1,5 +1,6 @@
 """The two promises: released programs keep working, and released checkpoints and configs keep opening."""
 
+import functools
 import inspect
 import pickle
 import subprocess
@@ -17,12 +18,12 @@ import lossscale as ls
 from lossscale.diagnostics.comparison import Change
 from lossscale.diagnostics.distortion import Distortion
 from lossscale.state import SpikeLog
-from tests.frozen.states import GRADIENTS, states
+from tests.frozen.states import GRADIENTS, spike_states, states, without_functions
 from tests.helpers import ROOT, operand_dtypes
 
 FROZEN = ROOT / "tests" / "frozen"
 # Users are given these and never build them.
-RESULTS = (ls.Report, ls.MixedPrecision)
+RESULTS = (ls.Report, ls.MixedPrecision, ls.Explanation)
 
 
 def describe(name, value):
@@ -60,22 +61,35 @@ def test_the_public_api_is_as_recorded():
     assert list(public_api()) == (FROZEN / "api.txt").read_text().splitlines()
 
 
-@pytest.fixture(scope="module")
-def template_and_expected():
-    return states(()), states(GRADIENTS)
+@functools.cache
+def template_and_expected(samples):
+    return samples(()), samples(GRADIENTS)
 
 
-@pytest.mark.parametrize("kind", ["msgpack", "orbax"])
-def test_version_1_checkpoints_open_whole(kind, template_and_expected):
-    template, expected = template_and_expected
+@pytest.mark.parametrize("kind", ["msgpack", "orbax", "pickle"])
+@pytest.mark.parametrize(
+    ("folder", "samples", "name", "stats"),
+    [("v1", states, "linen", (16, True, 2, 3, 0)), ("spikes_v1", spike_states, "spikes", (8, True, 4, 4, 0))],
+    ids=["v1", "spikes_v1"],
+)
+def test_version_1_checkpoints_open_whole(folder, samples, name, stats, kind):
+    template, expected = template_and_expected(samples)
     if kind == "msgpack":
-        restored = serialization.from_bytes(template, (FROZEN / "v1" / "states.msgpack").read_bytes())
+        restored = serialization.from_bytes(template, (FROZEN / folder / "states.msgpack").read_bytes())
+    elif kind == "pickle":
+        restored = pickle.loads((FROZEN / folder / "states.pickle").read_bytes())
     else:
         with ocp.StandardCheckpointer() as checkpointer:
-            restored = checkpointer.restore(FROZEN / "v1" / "orbax", template)
-    assert tuple(ls.stats(restored["linen"])) == (16, True, 2, 3, 0)
+            restored = checkpointer.restore(FROZEN / folder / "orbax", template)
+    assert tuple(ls.stats(restored[name])) == stats
+    assert jax.tree.structure(without_functions(restored)) == jax.tree.structure(without_functions(expected))
     chex.assert_trees_all_equal_dtypes(jax.tree.leaves(restored), jax.tree.leaves(expected))
     chex.assert_trees_all_close(jax.tree.leaves(restored), jax.tree.leaves(expected), rtol=1e-5)
+
+
+def test_a_pickled_version_1_history_opens():
+    history = pickle.loads((FROZEN / "v1" / "history.pickle").read_bytes())
+    assert (history.to_dict()["loss_scale"].tolist(), history.to_dict()["loss"].tolist()) == ([8, 4], [0.5, 0.5])
 
 
 def test_a_pickled_version_1_bundle_means_the_same():

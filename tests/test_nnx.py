@@ -8,6 +8,8 @@ from flax import nnx
 import lossscale as ls
 from tests.helpers import assert_same_bits, normal, scale_of
 
+pytestmark = pytest.mark.sampled(1)
+
 
 class Net(nnx.Module):
     def __init__(self):

@@ -11,6 +11,8 @@ from jax.experimental import checkify
 import lossscale as ls
 from tests.helpers import all_paths, assert_same_bits, both_paths, normal, scale_of, update_then_apply
 
+pytestmark = pytest.mark.sampled(2)
+
 INF = float("inf")
 
 
@@ -45,6 +47,11 @@ def test_a_skip_leaves_no_trace(apply, scaler, compile_):
     new_params, new_state = step(jnp.array([1, jnp.nan, 1]), state, params)
     assert_same_bits((new_params, new_state.inner_state), (params, state.inner_state))
     assert not ls.stats(new_state).finite
+
+
+def test_a_python_float_is_skipped_too():
+    tx = ls.with_loss_scale(optax.sgd(1), None)
+    assert tx.update(INF, tx.init(1.0))[0] == 0
 
 
 def test_at_the_floor_steps_are_still_skipped_and_the_stall_is_reported():

@@ -16,6 +16,8 @@ from jax import lax
 import lossscale as ls
 from tests.helpers import all_equations, assert_same_bits, normal, operand_dtypes, relative_error, saved_arrays
 
+pytestmark = pytest.mark.sampled(1)
+
 SCALED = {"policy": "mixed_float16", "scaling": "per_tensor"}
 FLOAT8 = {"policy": "mixed_float8"}
 both_formats = pytest.mark.parametrize(

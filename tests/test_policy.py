@@ -12,6 +12,8 @@ import lossscale as ls
 from tests import zoo
 from tests.helpers import assert_same_bits, both_paths, operand_dtypes
 
+pytestmark = pytest.mark.sampled(2)
+
 HALF = ls.get_policy("mixed_float16")
 
 

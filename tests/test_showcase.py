@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import lossscale as ls
-from examples import demo, finetune_gpt2, photograph, repair_t5, small_llama
-from examples.hub import ModelFilesError, model_files
+from examples import demo, finetune_gpt2, gpt2, photograph, repair_t5, small_llama, spikes
+from examples.hub import ModelFilesError, load_tokenizer, model_files
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,13 +40,20 @@ def test_the_tour_runs():
         patch.delenv("MPLBACKEND")
         nbclient.NotebookClient(notebook, timeout=600, resources=resources).execute()
     shown = [kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
-    assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
+    assert (shown.count("image/png"), shown.count("text/html")) == (3, 3)
 
 
 def test_a_sharded_llama_with_fused_attention_follows_float32():
     full, half = small_llama.main([]).values()
     assert 0 < np.abs(half.losses / full.losses - 1).max() < 0.02
     assert half.losses[-1] < half.losses[0] * 0.7
+
+
+def test_the_spike_rule_saves_a_run_from_three_corrupted_batches():
+    (clean, false_alarms), (guarded, skipped), (unguarded, _) = spikes.main([]).values()
+    assert (false_alarms, skipped) == (0, 3)
+    assert guarded == pytest.approx(clean, rel=0.01)
+    assert unguarded > 1.2 * clean
 
 
 def download(model):
@@ -64,6 +71,16 @@ def test_distilgpt2_follows_float32():
     assert 0 < np.abs(per_tensor.losses / full.losses - 1).max() < 0.003
     assert per_tensor.skipped_steps == 0
     assert 0 < abs(float8.held_out_loss / full.held_out_loss - 1) < 0.005
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_distilgpt2_gets_no_suggestion(policy):
+    download("distilbert/distilgpt2")
+    text = "The small house stands beside the river, and nobody has lived there for years."
+    tokens = np.array([load_tokenizer("distilbert/distilgpt2").encode(text).ids])
+    report = ls.analyze(finetune_gpt2.loss_fn, gpt2.load("distilbert/distilgpt2"), tokens, policy=policy)
+    assert (report.suggested_deny, report.is_accurate) == ([], True)
 
 
 @pytest.mark.pretrained

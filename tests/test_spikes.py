@@ -12,7 +12,9 @@ from flax import nnx, serialization
 from jax.sharding import PartitionSpec as P
 
 import lossscale as ls
-from tests.helpers import all_paths, assert_same_bits, normal, scale_of
+from tests.helpers import all_paths, assert_same_bits, normal, patched_guard, scale_of
+
+pytestmark = pytest.mark.sampled(2)
 
 TX = ls.with_loss_scale(optax.sgd(1), ls.dynamic(8, growth_interval=10**6), spikes=ls.SpikeRule())
 ZERO = np.float32(0)
@@ -106,11 +108,16 @@ def test_a_square_that_overflows_is_always_skipped_and_only_an_overflow_backs_of
     assert (scale_of(state), state.step_log.skipped_spikes) == (2, 3)
 
 
-def test_the_norm_is_that_of_the_whole_unscaled_tree():
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_norm_is_that_of_the_whole_unscaled_tree(devices):
     tx = ls.with_loss_scale(optax.sgd(1), 1024, scaled_grads=True, spikes=ls.SpikeRule())
     grads = {"a": normal(0, 5, 3), "b": [normal(1, 5, 3), normal(2, 7) * 1e-3]}
-    recorded = tx.update(grads, tx.init(grads))[1].step_log.recent_norms[-1]
-    assert recorded == pytest.approx(float(optax.tree.norm(grads)) / 1024, rel=1e-5)
+    state = tx.init(grads)
+    with patched_guard(jax, "device_count", lambda: devices):
+        for factor in (1, 1e25, jnp.inf):
+            state = tx.update(optax.tree.scale(factor, grads), state)[1]
+    assert state.step_log.recent_norms[-1] == pytest.approx(float(optax.tree.norm(grads)) / 1024, rel=1e-5)
+    assert (ls.stats(state).skipped_steps, state.step_log.skipped_spikes) == (2, 1)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -6,7 +6,11 @@ import lossscale as ls
 from tests import zoo
 from tests.helpers import cosine, operand_dtypes
 
-pytestmark = [pytest.mark.parametrize("framework", ["linen", "nnx"]), pytest.mark.parametrize("name", zoo.MODELS)]
+pytestmark = [
+    pytest.mark.sampled(1),
+    pytest.mark.parametrize("framework", ["linen", "nnx"]),
+    pytest.mark.parametrize("name", zoo.MODELS),
+]
 
 
 def test_o1_matches_float32(name, framework):

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ from lossscale import _frames
 from lossscale._checks import check_callable
 from lossscale._nnx_graph import is_node
 from lossscale._trees import PyTree, is_array, widen
+from lossscale._types import Arguments, Result
 from lossscale.casting import scopes
 from lossscale.casting.regions import Region
 from lossscale.casting.settings import Settings
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Place(NamedTuple):
@@ -40,6 +38,9 @@ def full_precision() -> Iterator[None]:
     """A region that `autocast` leaves in float32, at every level. Also a decorator: `@full_precision()`.
 
     `x.astype(jnp.float32)` cannot do this: on a float32 value it leaves nothing for autocast to see.
+
+    Returns:
+        A context manager that also works as a decorator.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -4,7 +4,7 @@ The matmul itself always stays outside any derivative rule, where a remat policy
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,7 +38,7 @@ def _add_plain(builder: Builder, node: Node, recipe: Recipe, inputs: Sequence[Va
         operands[corner] = builder.narrow_operand(inputs[corner], form, _how_to_keep(node, tensor, flow))
     builder.left_to_xla = left_to_xla
     equation, dtype = node.equation, recipe.results[RESULT]
-    key = _key(equation, dtype)
+    key = (primitives.operation_key(equation), dtype)
     if dtype != FLOAT32:
         multiply = functools.partial(_multiply, equation, dtype)
         return builder.add(multiply, key, operands, [Value(node.outputs[0].dtype, dtype)], Backward.SAVED)[0]
@@ -62,14 +62,12 @@ def _add_product(builder: Builder, node: Node, recipe: Recipe, inputs: Sequence[
     dtype = formats.result_dtype(recipe.formats[LEFT], recipe.formats[RIGHT], recipe.results[RESULT], terms)
     multiply = functools.partial(_multiply, equation, dtype)
     operands = [left[0], right[0], *indices]
-    (raw,) = builder.add(multiply, _key(equation, dtype), operands, [Value(FLOAT32, dtype)], Backward.SAVED_AS_BITS)
+    (raw,) = builder.add(
+        multiply, (primitives.operation_key(equation), dtype), operands, [Value(FLOAT32, dtype)], Backward.SAVED_AS_BITS
+    )
     value = builder.apply(formats.widen, (), [raw, *left[1:], *right[1:]], FLOAT32, Backward.LINEAR)
     attach = _with_derivative(functools.partial(_product_terms, product, len(left)))
     return builder.add(attach, product, [value, *wide, *left, *right, *indices], [result], Backward.IDENTITY)[0]
-
-
-def _key(equation: Any, dtype: Any) -> Hashable:
-    return (equation.primitive, *equation.params.items(), equation.ctx, dtype)
 
 
 def _how_to_keep(node: Node, operand: Tensor, flow: Flow) -> Backward:

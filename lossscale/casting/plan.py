@@ -153,7 +153,10 @@ class Plan:
         """Only matmuls use the result, and they take its narrow copy. The float32 value only carries the gradient."""
         operands = self._cast_all(node.inputs, decision.operands)
         (copy,) = self._repeat_on_copy(node, operands, decision.format)
-        operation, key = as_result_of(node.equation, formats.widen), ("gathered", _operation_key(node.equation))
+        operation, key = (
+            as_result_of(node.equation, formats.widen),
+            ("gathered", primitives.operation_key(node.equation)),
+        )
         (result,) = self.builder.add(operation, key, [*operands, *copy], [Value(FLOAT32, FLOAT32)], Backward.LINEAR)
         result.narrow_copy = lambda _: copy
         return result
@@ -166,7 +169,10 @@ class Plan:
     def _bind(self, node: Node, operands: Sequence[Value], dtypes: Sequence[Any]) -> Sequence[Value]:
         equation, backward = node.equation, _backward_of(node)
         changed = {"new_dtype": dtypes[0]} if node.name == "convert_element_type" and dtypes[0] is not None else {}
-        key = (id(equation) if backward is Backward.OWN_RULES else _operation_key(equation), *changed.values())
+        key = (
+            id(equation) if backward is Backward.OWN_RULES else primitives.operation_key(equation),
+            *changed.values(),
+        )
         results = [Value(tensor.dtype, dtype) for tensor, dtype in zip(node.outputs, dtypes, strict=True)]
         return self.builder.add(functools.partial(_bind, equation, changed), key, operands, results, backward)
 
@@ -273,12 +279,3 @@ def _backward_of(node: Node) -> Backward:
     takes_floats = any(tensor.shape and tensor.is_floating for tensor in node.inputs)
     has_derivative = takes_floats and any(tensor.is_floating for tensor in node.outputs)
     return Backward.OWN_RULES if has_derivative or node.uses_any(primitives.CUSTOM_CALLS) else Backward.SAVED
-
-
-def _operation_key(equation: Any) -> Hashable:
-    if not primitives.is_jax_activation(equation):
-        return (equation.primitive, *equation.params.items(), equation.ctx)
-    # Each call has a program and a rule of its own, but JAX's functions differ only in name and in their axes.
-    body = equation.params["call_jaxpr"]
-    axes = tuple(inner.params.get("axes") for inner in _jaxprs.equations(body))
-    return (_jaxprs.open_up(body)[0].debug_info.func_src_info, axes, equation.ctx)

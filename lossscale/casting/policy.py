@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,8 @@ from jax.typing import DTypeLike
 from lossscale import _nnx_graph
 from lossscale._checks import describe, nearest
 from lossscale._trees import OVERWRITE_WITH_GRADIENT, is_array, path_name, widen
+from lossscale._types import Tree
 from lossscale.casting import paths
-
-Tree = TypeVar("Tree")
 
 _DTYPES = {
     **dict.fromkeys(["float16", "f16"], jnp.float16),

@@ -1,6 +1,7 @@
 """What autocast knows about JAX's primitives. One that is in no list here runs as it was traced."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from jax import lax
@@ -84,6 +85,16 @@ def is_jax_activation(equation: Any) -> bool:
     module, name = _defined_in(body)
     is_wrapped_again = any(inner.primitive.name == "custom_jvp_call" for inner in body.eqns)
     return bool(module) and name in _JAX_ACTIVATIONS and not is_wrapped_again
+
+
+def operation_key(equation: Any) -> Hashable:
+    """Equal for equations that compute the same function of their operands."""
+    if not is_jax_activation(equation):
+        return (equation.primitive, *equation.params.items(), equation.ctx)
+    # Each call has a program and a rule of its own, but JAX's functions differ only in name and in their axes.
+    body = equation.params["call_jaxpr"]
+    axes = tuple(inner.params.get("axes") for inner in _jaxprs.equations(body))
+    return (_jaxprs.open_up(body)[0].debug_info.func_src_info, axes, equation.ctx)
 
 
 def is_plain_jit(equation: Any) -> bool:

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
+from jax.typing import DTypeLike
 
 from lossscale._checks import check_callable
 from lossscale._nnx_graph import Carrier, is_node
 from lossscale._trees import PyTree, Remainder, is_inexact, path_name, take_leaves, trace
+from lossscale._types import Arguments, Result
 from lossscale.casting import marks, notices, scopes
 from lossscale.casting.interpreter import Interpreter, Study
 from lossscale.casting.levels import LEVELS, Rules
@@ -25,7 +27,7 @@ from lossscale.frameworks.tracker import ModuleTracker, remove_stamps
 
 
 def autocast(
-    fn: Callable[..., Any],
+    fn: Callable[Arguments, Result],
     policy: str | Policy = "mixed_float16",
     *,
     level: str = "O1",
@@ -35,8 +37,8 @@ def autocast(
     recompute: bool = True,
     overrides: Overrides = None,
     scaling: str | None = None,
-    reduce_dtype: Any = None,
-) -> Callable[..., Any]:
+    reduce_dtype: DTypeLike | None = None,
+) -> Callable[Arguments, Result]:
     """Runs parts of `fn` in the policy's compute dtype. Parameters and their gradients stay float32.
 
     `fn` is traced, as by `jit`, except that arguments which are not traced already stay concrete.
@@ -47,7 +49,8 @@ def autocast(
         policy: A `Policy`, or a name for `get_policy`.
         level: "O0" narrows nothing. "O1" narrows matmuls and convolutions. "O2" also holds the activations
             between them in the compute dtype. "O3" narrows all arithmetic, which is unsafe.
-        allow: Module classes, paths or globs. At O1, only these are narrowed, by the rules of O2.
+        allow: Module classes, paths or globs. At O1, only these are narrowed, by the rules of O2, and every
+            other matmul returns to float32.
             A normalisation layer's arithmetic is narrowed if it is named itself.
         deny: Module classes, paths, globs or lines such as "model.py:42" that stay float32 at every level.
         enabled: False runs `fn` as it is.
@@ -81,7 +84,7 @@ def autocast(
     return wrap(fn, settings)
 
 
-def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+def wrap(fn: Callable[Arguments, Result], settings: Settings) -> Callable[Arguments, Result]:
     check_callable(fn)
 
     @functools.wraps(fn, updated=())

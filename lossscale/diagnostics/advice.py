@@ -56,7 +56,7 @@ def _on_nonfinite(report: "Report", found: "NonFinite") -> str:
     else:
         remedy = "compute that line and its inputs in float32, with full_precision() and no half dtype of its own"
     if found.cause == "overflow":
-        return f"Forward overflow {where}, which no loss scale can cure: {remedy}{_or_else(report)}."
+        return f"Forward overflow {where}, which no loss scale can cure: {remedy}{_or_else(report, 'better,')}."
     return f"Rounding to {report._dtype} makes the {found.phase} pass non-finite {where}: {remedy}{_or_else(report)}."
 
 
@@ -86,8 +86,8 @@ def _on_inaccurate(report: "Report") -> str:
         problem = underflow or f"No few places are to blame, but {findings.damage}"
         return f"{problem}: use {findings.alternative}, which is within tolerance of float32."
     return (
-        f"Nothing is non-finite, and although {findings.damage}, that is rounding spread over the model, which no "
-        "short deny list cures: compare a short training run with float32's."
+        f"Nothing is non-finite, and although {findings.damage or report._errors.worst}, that is rounding spread "
+        "over the model, which no short deny list cures: compare a short training run with float32's."
     )
 
 
@@ -103,6 +103,6 @@ def _deny(report: "Report") -> str:
     return f"pass deny={report.suggested_deny!r} to autocast"
 
 
-def _or_else(report: "Report") -> str:
+def _or_else(report: "Report", opening: str = "or") -> str:
     alternative = report._findings.alternative
-    return f"; better, use {alternative}, which is within tolerance and needs no list" if alternative else ""
+    return f"; {opening} use {alternative}, which is within tolerance and needs no list" if alternative else ""

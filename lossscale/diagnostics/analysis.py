@@ -5,20 +5,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jax.typing import DTypeLike
+
 from lossscale._checks import check_callable, is_real_scalar
 from lossscale._trees import PyTree, has_tracer
 from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.diagnostics import repair
-from lossscale.diagnostics.comparison import Errors, Tolerance, Yardstick
-from lossscale.diagnostics.distortion import find_distortion, has_backward_rule
+from lossscale.diagnostics.comparison import Tolerance, Yardstick
+from lossscale.diagnostics.distortion import find_distortion
 from lossscale.diagnostics.programs import GradientProgram, Subject
 from lossscale.diagnostics.remedies import Findings, find_remedies
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.report import Cause, NonFinite, Phase, Report
 from lossscale.diagnostics.survey import Origin, Survey
-from lossscale.finite import all_finite, nonfinite_paths
+from lossscale.finite import nonfinite_paths
 from lossscale.scalers import scale_setting
 from lossscale.state import get_scaler, on_host
 
@@ -37,7 +39,7 @@ def analyze(
     deny: Selectors = (),
     overrides: Overrides = None,
     scaling: str | None = None,
-    reduce_dtype: Any = None,
+    reduce_dtype: DTypeLike | None = None,
     tolerance: float | None = None,
 ) -> Report:
     """Runs one batch under autocast and in float32, and reports what half precision does to the loss and gradient.
@@ -58,7 +60,7 @@ def analyze(
         scaling: As for `autocast`.
         reduce_dtype: As for `autocast`.
         tolerance: The relative error of the loss and of the gradient that counts as ordinary rounding. By default
-            these are 0.5% and 5% for float16, 3% and 25% for bfloat16, and 5% and 50% for float8.
+            these are 0.5% and 5% for float16, 2% and 15% for bfloat16, and 5% and 50% for float8.
 
     Returns:
         A `Report`, which prints as a verdict and a table.
@@ -92,26 +94,26 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
     backward = Survey.of_gradient(gradient_program, scale, widened=True)
     suggested_scale = 1.0 if settings.scales_each_tensor else repair.suggest_scale(backward.tallies.values())
 
-    in_float32 = subject.changed(enabled=False)
-    yardstick = Yardstick(in_float32.gradient_program(), tolerance)
-    outcome = gradient_program.run(scale)
-    errors = yardstick.measure(outcome)
-    found = _forward_finding(subject, loss_program, forward, math.isfinite(outcome.loss))
-    found = found or _backward_finding(subject, gradient_program, backward, scale, bool(all_finite(outcome.grads)))
-    del outcome  # as large as the parameters
-
+    yardstick = Yardstick(subject.in_float32().gradient_program(), tolerance)
+    errors = yardstick.measure(gradient_program.run(scale))
+    found = _forward_finding(subject, loss_program, forward, math.isfinite(errors.loss))
+    found = found or _backward_finding(subject, gradient_program, backward, scale, math.isfinite(errors.gradient))
     needs_deny = forward.overflows or (found and found.phase == "forward" and found.cause == "rounding")
     denied = repair.suggest_deny(subject, forward) if needs_deny else []
+
     findings, distortion = Findings(), None
-    if all_finite((yardstick.exact.loss, yardstick.exact.grads)) and denied is not None:
+    fails_in_float32 = found and found.cause in ("input", "float32")
+    if denied is not None and not fails_in_float32:
         training_scale = _USUAL_SCALE if scale == 1 and settings.needs_loss_scale else scale
-        if training_scale != 1 and has_backward_rule(loss_program):
-            distortion = find_distortion(in_float32, yardstick, training_scale)
+        distortion = find_distortion(subject, loss_program, yardstick, training_scale)
         trial_scale = suggested_scale if errors.excess > 1 and settings.needs_loss_scale else scale
         if distortion:  # the same distortion on both sides leaves only the rounding
             yardstick = Yardstick(yardstick.program, tolerance, trial_scale)
-        known: Errors | None = None if denied or distortion or trial_scale != scale else errors
-        findings = find_remedies(subject, forward, yardstick, trial_scale, known, denied)
+        trial_errors = errors
+        if denied or distortion or trial_scale != scale:
+            program = subject.denying(denied).gradient_program() if denied else gradient_program
+            trial_errors = yardstick.measure(program.run(trial_scale))
+        findings = find_remedies(subject, forward, yardstick, trial_scale, trial_errors, denied)
 
     modules = set(forward.tallies)
     return Report.of(

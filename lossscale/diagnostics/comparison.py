@@ -29,6 +29,7 @@ class Tolerance(NamedTuple):
 
     loss: float
     gradient: float
+    is_default: bool = True
 
     @classmethod
     def of(cls, tolerance: Any, settings: Settings) -> "Tolerance":
@@ -37,7 +38,7 @@ class Tolerance(NamedTuple):
         number = real_setting("tolerance", tolerance)
         if not number > 0:
             raise ValueError(f"tolerance must be a positive relative error, such as 0.05 for 5%, got {number:g}.")
-        return cls(number, number)
+        return cls(number, number, is_default=False)
 
     @property
     def parameter(self) -> float:
@@ -45,11 +46,11 @@ class Tolerance(NamedTuple):
 
 
 def _default_tolerance(settings: Settings) -> Tolerance:
-    """About twice what sound models show; the docs list them."""
+    """Above what sound models show, which the performance page lists."""
     policies = [settings.policy, *(policy for _, policy in settings.lists.overrides)]
     if any(isinstance(policy, Float8Policy) for policy in policies):
         return Tolerance(0.05, 0.5)
-    return Tolerance(0.03, 0.25) if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes else Tolerance(0.005, 0.05)
+    return Tolerance(0.02, 0.15) if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes else Tolerance(0.005, 0.05)
 
 
 class Change(NamedTuple):

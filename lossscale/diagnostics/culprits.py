@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from lossscale.casting import paths, selectors
+from lossscale.casting import paths, primitives, selectors
 from lossscale.diagnostics.comparison import Errors, Yardstick
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
@@ -38,6 +38,12 @@ class Places:
         self._parents = {above for site in listed for above in paths.ancestry(site.region.path)[:-1]}
         self._module_of = {self.name(site): site.region.path for site in listed}
         self.names = [name for name in self._module_of if name]
+        self._matmuls = collections.Counter(self.name(site) for site in listed if site.primitive in primitives.MATMULS)
+
+    def are_few(self, names: Sequence[str]) -> bool:
+        """By their matmuls too, since one line in a loop can be the whole model."""
+        has_few_matmuls = sum(self._matmuls[name] for name in names) <= max(2, self._matmuls.total() // 2)
+        return has_few_matmuls and len(names) <= max(2, len(self.names) // 2)
 
     def name(self, site: Site) -> str:
         path = site.region.path
@@ -101,7 +107,8 @@ def _next_cure(trials: Trials, places: Places, cure: Cure) -> Cure | None:
 
 
 def _removes_most(after: Errors, before: Errors) -> bool:
-    return after.excess <= before.excess / (2 if after.excess <= 1 else 4)
+    """The first layers of a sound ResNet-50 make half of its error, so half is not enough."""
+    return after.excess <= before.excess / 3
 
 
 def _suspects(trials: Trials, places: Places, cure: Cure) -> list[list[str]]:
@@ -122,9 +129,8 @@ def _suspects(trials: Trials, places: Places, cure: Cure) -> list[list[str]]:
     for found in _bisect(list(families.values()), lambda some: does_damage([*itertools.chain(*some)])):
         members = [*itertools.chain(*found)]
         groups += (_bisect(members, does_damage) if len(found) == 1 else []) or [members]
-    few = max(2, len(places.names) // 2)
-    groups = [group for group in groups if len(group) <= few]
-    return groups if sum(map(len, groups)) <= few else []
+    groups = list(filter(places.are_few, groups))
+    return groups if places.are_few([*itertools.chain(*groups)]) else []
 
 
 def _bisect(atoms: list[Atom], does_damage: Callable[[list[Atom]], bool]) -> list[list[Atom]]:

@@ -39,14 +39,16 @@ class _Note(NamedTuple):
     origin: Site | None = None  # where it stopped being proportional to the scale
 
 
-def has_backward_rule(program: Any) -> bool:
+def _has_backward_rule(program: Any) -> bool:
     """JAX's own derivatives are linear. Only one that is written by hand can be otherwise."""
     names = {equation.primitive.name for equation in _jaxprs.equations(program.jaxpr)}
     return not names.isdisjoint({"custom_vjp_call", "linear_call", "call_hi_primitive"})
 
 
-def find_distortion(in_float32: Subject, yardstick: Yardstick, scale: float) -> Distortion | None:
-    scale = 2.0 ** round(math.log2(scale))
+def find_distortion(subject: Subject, loss_program: Any, yardstick: Yardstick, scale: float) -> Distortion | None:
+    if scale == 1 or not _has_backward_rule(loss_program):
+        return None
+    in_float32, scale = subject.in_float32(), 2.0 ** round(math.log2(scale))
     scaled = yardstick.program.run(scale).grads
     errors = {path: distance(scaled[path], exact).error for path, exact in yardstick.exact.grads.items()}
     harmed = {path: error for path, error in errors.items() if error > _NOTABLE_ERROR}

@@ -127,9 +127,8 @@ class History:
 
 def _layout(record: Columns) -> Hashable:
     """Equal for records that can share a page."""
-    on_device = {name: x for name, x in record.items() if isinstance(x, jax.Array)}
-    devices = tuple((name, x.dtype, frozenset(map(str, x.sharding.device_set))) for name, x in on_device.items())
-    return np.shape(record["loss_scale"]), devices
+    on_device = tuple((name, x.dtype, hash(x.sharding)) for name, x in record.items() if isinstance(x, jax.Array))
+    return np.shape(record["loss_scale"]), on_device
 
 
 @dataclasses.dataclass

@@ -57,6 +57,9 @@ class Subject:
     def changed(self, **settings: Any) -> "Subject":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **settings))
 
+    def in_float32(self) -> "Subject":
+        return self.changed(enabled=False)
+
     def denying(self, deny: Sequence[Selector]) -> "Subject":
         """The subject with these selectors added to its deny list."""
         lists = self.settings.lists

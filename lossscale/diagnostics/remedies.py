@@ -32,7 +32,7 @@ class Findings:
 
 
 def find_remedies(
-    subject: Subject, survey: Survey, yardstick: Yardstick, scale: float, errors: Errors | None, denied: Sequence[str]
+    subject: Subject, survey: Survey, yardstick: Yardstick, scale: float, errors: Errors, denied: Sequence[str]
 ) -> Findings:
     """Tries the remedies.
 
@@ -41,13 +41,13 @@ def find_remedies(
         survey: Its widened forward pass.
         yardstick: The float32 run.
         scale: The suggested scale.
-        errors: Those at that scale with `denied`, if they are known.
+        errors: Those at that scale with `denied`.
         denied: What must be denied to keep the forward pass finite.
     """
     trials = Trials(subject.denying(denied), yardstick, scale)
-    errors = errors or trials.run([], "at the suggested scale")
     culprits, left = list[str](), errors
-    if errors.excess > 1 or survey.rounded_sums:
+    # Whoever gives a tolerance accepts any error within it.
+    if errors.excess > 1 or (survey.rounded_sums and yardstick.tolerance.is_default):
         places = Places(site for site in survey.narrowed if not _is_denied(site, denied))
         culprits = [name for name in dict.fromkeys(map(places.name, survey.rounded_sums)) if name in places.names]
         left = trials.run(culprits, "with exact sums in float32") if culprits else errors

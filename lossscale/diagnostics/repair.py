@@ -58,7 +58,7 @@ def _selector(site: Site) -> str:
 
 
 def _by_flushed_share(survey: Survey) -> list[str]:
-    shares = {path: tally.counts[1] / tally.counts[0] for path, tally in survey.tallies.items() if tally.counts[1]}
+    shares = {path: tally.share(tally.flushed) for path, tally in survey.tallies.items() if tally.flushed}
     return [paths.literal(path) for path in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 

@@ -176,6 +176,8 @@ class Report:
 
 def _ranges(tallies: Mapping[str, Tally], scale: float) -> dict[str, ValueRange]:
     return {
-        path: ValueRange(tally.dtype, tally.largest * scale, *(tally.counts[1:] / max(tally.counts[0], 1)).tolist())
+        path: ValueRange(
+            tally.dtype, tally.largest * scale, *map(tally.share, (tally.flushed, tally.subnormal, tally.overflowed))
+        )
         for path, tally in tallies.items()
     }

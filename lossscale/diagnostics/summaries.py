@@ -16,6 +16,7 @@ from lossscale._trees import widen
 # Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
 EXPONENTS = np.arange(-127, 129)
 _HISTOGRAM_SAMPLE = 2**18
+_PADDED_SIZES = (2**10, 2**16)
 # Counts, indices and coordinates are multiples of this, and float32 adds them up exactly. Learned values are not.
 _GRID = 1 / 16
 
@@ -39,7 +40,7 @@ class Extremes(NamedTuple):
 
 
 def extremes(array: Any) -> Extremes:
-    lowest, highest, *flags = np.asarray(_extremes(array)).tolist()
+    lowest, highest, *flags = np.asarray(_extremes(_padded(array))).tolist()
     return Extremes(lowest, highest, *map(bool, flags))
 
 
@@ -49,6 +50,15 @@ def _extremes(array: jax.Array) -> jax.Array:
     finite = jnp.where(jnp.isfinite(x), x, 0)
     flags = [flag.astype(x.dtype) for flag in (jnp.isnan(x), jnp.isneginf(x), jnp.isposinf(x))]
     return _reduce_together(lax.max, [-finite, finite, *flags]).at[0].multiply(-1)
+
+
+def _padded(array: Any) -> Any:
+    """A small array in one of a few sizes, so that a summary is not compiled for each shape. Zeros change none."""
+    size = next((size for size in _PADDED_SIZES if np.size(array) <= size), None)
+    if size is None or not getattr(array, "is_fully_addressable", True):
+        return array
+    values = np.asarray(array).ravel()
+    return np.concatenate([values, np.zeros(size - values.size, values.dtype)])
 
 
 def _reduce_together(operation: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
@@ -86,7 +96,7 @@ class Distance(NamedTuple):
 
 
 def distance(actual: Any, exact: Any) -> Distance:
-    unit, difference, norm, changed, is_whole = jax.device_get(_distance(actual, exact))
+    unit, difference, norm, changed, is_whole = jax.device_get(_distance(_padded(actual), _padded(exact)))
     return Distance(float(unit) * float(difference), float(unit) * float(norm), int(changed), bool(is_whole))
 
 
@@ -129,8 +139,14 @@ class Tally:
 
     dtype: str = "float32"
     largest: float = 0.0
-    counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(4, np.int64))
+    nonzero: int = 0
+    flushed: int = 0
+    subnormal: int = 0
+    overflowed: int = 0
     histogram: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(len(EXPONENTS)))
+
+    def share(self, count: int) -> float:
+        return count / max(self.nonzero, 1)
 
     def add_wide(self, largest: float) -> None:
         if self.dtype == "float32":
@@ -141,10 +157,13 @@ class Tally:
         self.dtype = dtype.name
         bounds = np.minimum(limits, np.finfo(np.float32).max).astype(np.float32)
         stride = array.size // _HISTOGRAM_SAMPLE + 1
-        counts, histogram = jax.device_get(_census(array, bounds, stride, jnp.finfo(dtype).nmant))
-        *counts, off_grid, rounded = counts
-        self.counts += counts
-        self.histogram += histogram * (counts[0] / max(histogram.sum(), 1))
+        counts, histogram = jax.device_get(_census(_padded(array), bounds, stride, jnp.finfo(dtype).nmant))
+        nonzero, flushed, subnormal, overflowed, off_grid, rounded = counts.tolist()
+        self.nonzero += nonzero
+        self.flushed += flushed
+        self.subnormal += subnormal
+        self.overflowed += overflowed
+        self.histogram += histogram * (nonzero / max(histogram.sum(), 1))
         return Exactness(not off_grid, bool(rounded))
 
 

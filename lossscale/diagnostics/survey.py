@@ -39,15 +39,12 @@ class Origin(NamedTuple):
     scaled: bool
 
 
-_UNKNOWN = Exactness()
-
-
 class _Note(NamedTuple):
     scaled: bool = False  # it derives from the loss scale
     overflows: bool = False  # it is half precision and too large for that
     nan: bool = False
     origin: Origin | None = None
-    exactness: Exactness = _UNKNOWN
+    exactness: Exactness | None = None  # known for values that are narrower than float32
 
 
 @dataclasses.dataclass
@@ -57,7 +54,7 @@ class Survey:
     Attributes:
         tallies: By module path. Of a gradient program, only the values that the scale multiplies.
         overflows: Where values first become too large for half precision, in order.
-        narrowed: Where the forward pass makes values narrower than float32.
+        narrowed: Where the forward pass makes values narrower than float32, or multiplies such values.
         rounded_sums: The matmuls of such values as counts and indices that half precision would round.
         origin: Where the non-finite results began, if there are any.
     """
@@ -109,7 +106,7 @@ class Survey:
             return _Note(inherited.scaled)
         if not is_half(dtype):
             self.tallies[site.region.path].add_wide(found.largest)
-            return _Note(inherited.scaled)
+            return _Note(inherited.scaled, exactness=Exactness() if is_narrow(dtype) else None)
         limits = Limits.of(dtype, self.scale or 1)
         exactness = self.tallies[site.region.path].add_half(array, dtype, found.largest, limits)
         # Outside a matmul, a value that only falls to -inf is most often a mask.
@@ -119,11 +116,12 @@ class Survey:
         return _Note(inherited.scaled, overflows, exactness=exactness)
 
     def _note_rounding(self, site: Site, dtype: Any, result: _Note, operands: Sequence[_Note]) -> None:
-        if is_narrow(dtype):
+        factors = [note.exactness for note in operands[:2] if note.exactness]
+        is_narrow_matmul = site.primitive in primitives.MATMULS and len(factors) == 2
+        if is_narrow(dtype) or is_narrow_matmul:
             self.narrowed.append(site)
-        factors = operands[:2]
-        is_exact_sum = site.primitive in primitives.MATMULS and all(note.exactness.on_grid for note in factors)
-        if is_exact_sum and any(note.exactness.is_rounded for note in (*factors, result)):
+        is_rounded = any(x and x.is_rounded for x in (*factors, result.exactness))
+        if is_narrow_matmul and is_rounded and all(factor.on_grid for factor in factors):
             self.rounded_sums.append(site)
 
     def _origin(
@@ -134,7 +132,8 @@ class Survey:
             suspicion = Suspicion.FAULT if found.nan or found.other_inf else Suspicion.MAYBE_MASK
             if site is None and not isinstance(array, jax.Array) and jnp.ndim(array) == 0:
                 suspicion = Suspicion.CONSTANT
-            return Origin(suspicion, self._order, site, given=site is None and suspicion < 2, scaled=scaled)
+            given = site is None and suspicion is not Suspicion.CONSTANT
+            return Origin(suspicion, self._order, site, given, scaled)
         if found.nan and not any(note.nan for note in operands) and origin.suspicion is not Suspicion.FAULT:
             if origin.suspicion is Suspicion.CONSTANT:  # as in a softmax over a row of nothing but -inf
                 return Origin(Suspicion.FAULT, self._order, site, given=False, scaled=scaled)
@@ -147,4 +146,5 @@ class Survey:
 
 
 def _most_suspect(notes: Sequence[_Note]) -> Origin | None:
-    return min((note.origin for note in notes if note.origin), key=lambda origin: origin[:2], default=None)
+    origins = [note.origin for note in notes if note.origin]
+    return min(origins, key=lambda origin: (origin.suspicion, origin.order), default=None)

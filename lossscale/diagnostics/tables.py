@@ -30,6 +30,14 @@ class _Row(NamedTuple):
     error: float | None
 
 
+class _Severity(NamedTuple):
+    """What ranks the rows, gravest first."""
+
+    overflow: float
+    error: float  # only a finite one beyond tolerance, since a non-finite gradient spreads to every module
+    underflow: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     advice: str
@@ -97,9 +105,9 @@ class Table:
         return _Row(name, forward, backward, max((self.errors[x] for x in modules if x in self.errors), default=None))
 
     def _folded(self, modules: Sequence[str]) -> list[list[str]]:
-        rows = {path: self._row([path]) for path in modules}
-        with_finding = [path for path, row in rows.items() if self._severity(row)[0] or self._severity(row)[1]]
-        singled_out = sorted(with_finding, key=lambda path: self._severity(rows[path]))[-_MAX_SINGLED_OUT:]
+        severities = {path: self._severity(self._row([path])) for path in modules}
+        with_finding = [path for path, severity in severities.items() if severity.overflow or severity.error]
+        singled_out = sorted(with_finding, key=severities.__getitem__)[-_MAX_SINGLED_OUT:]
         families = collections.defaultdict(list)
         for path in modules:
             families[path if path in singled_out else paths.without_numbers(path)].append(path)
@@ -108,12 +116,11 @@ class Table:
     def _is_inaccurate(self, row: _Row) -> bool:
         return (row.error or 0) > self.tolerance
 
-    def _severity(self, row: _Row) -> tuple[float, float, float]:
-        """Overflow, then a finite error beyond tolerance, then underflow. A non-finite gradient spreads everywhere."""
+    def _severity(self, row: _Row) -> _Severity:
         passes = [values for values in (row.forward, row.backward) if values]
         error = row.error if row.error and self._is_inaccurate(row) and math.isfinite(row.error) else 0
         underflow = max((x.flushed + x.subnormal / 100 for x in passes), default=0)
-        return max((x.overflowed for x in passes), default=0), error, underflow
+        return _Severity(max((x.overflowed for x in passes), default=0), error, underflow)
 
 
 def _printable(name: str) -> str:

@@ -1,8 +1,10 @@
 """One run of each state type that is part of the checkpoint format.
 
-`python -m tests.frozen.states FOLDER` saves them for a new format version. A released folder is never written again.
+`python -m tests.frozen.states SAMPLES FOLDER` saves them for a new format version, where SAMPLES is a function of
+this file. A released folder is never written again. `v1/states.pickle` was written by the code of commit 248b098.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -44,11 +46,26 @@ def states(gradients):
     return {**runs, "scaler": scaler, "linen": linen, "nnx": nnx.to_pure_dict(nnx.state(optimizer))}
 
 
+def spike_states(gradients):
+    """Two steps at the usual level and a spike come first."""
+    tx = ls.with_loss_scale(optax.sgd(0.5, momentum=0.5), ls.dynamic(64), spikes=ls.SpikeRule(window=2))
+    params = {"w": jnp.ones(2)}
+    state = tx.init(params)
+    for gradient in (1.0, 2.0, 1e4, *gradients) if gradients else ():
+        params, state = ls.apply_gradients(tx, optax.tree.full_like(params, gradient), state, params, value=3.0)
+    return {"spikes": (params, state)}
+
+
+def without_functions(samples):
+    """A `TrainState` holds its optimizer's functions, which do not pickle."""
+    return {name: x.replace(tx=None) if name == "linen" else x for name, x in samples.items()}
+
+
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]).resolve()
+    samples, folder = globals()[sys.argv[1]](GRADIENTS), Path(sys.argv[2]).resolve()
     folder.mkdir()
-    samples = states(GRADIENTS)
     (folder / "states.msgpack").write_bytes(serialization.to_bytes(samples))
+    (folder / "states.pickle").write_bytes(pickle.dumps(without_functions(samples)))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "orbax", samples)
     (folder / "orbax" / "commit_success.txt").write_text("")  # it would name this machine's folder
