@@ -19,6 +19,8 @@ Groups = Sequence[Sequence[jax.Array]]
 
 # Leaves of one shape that a GPU or TPU kernel reads together. More made the TPU compiler move more bytes.
 _BATCH = 6
+# A norm takes more at a time, which pays for the kernels of the spike rule.
+_NORM_BATCH = 12
 # The same for a CPU, where longer chains are slower to compile and to run.
 _CPU_BATCH = 16
 # On a CPU, matrices smaller or narrower than these are quicker to check together.
@@ -125,7 +127,7 @@ def _measure_by_clipped_squares(groups: Groups) -> tuple[jax.Array, jax.Array]:
         shrunk = jnp.minimum(jnp.abs(leaf) * _SHRINK, NORM_LIMIT * _SHRINK)
         return shrunk * shrunk + jnp.abs(leaf) * _TRACE
 
-    shrunk_norm = jnp.sqrt(_sum_of(term, groups, _BATCH))
+    shrunk_norm = jnp.sqrt(_sum_of(term, groups, _NORM_BATCH))
     finite = _magnitude_bits(shrunk_norm) < _INFINITY_BITS
     return finite, jnp.minimum(jnp.where(finite, shrunk_norm, 0) / _SHRINK, NORM_LIMIT)
 

@@ -103,7 +103,7 @@ class Report:
         cls, *, dtype: str, forward: Mapping[str, Tally], backward: Mapping[str, Tally], errors: Errors, **rest: Any
     ) -> "Report":
         order = {path: index for index, path in enumerate(forward)}
-        by_module = sorted(errors.by_module().items(), key=lambda item: order.get(item[0], -1))
+        by_module = sorted(errors.by_module().items(), key=lambda item: order.get(item[0], len(order)))
         return cls(
             forward=_ranges(forward, 1),
             backward=_ranges(backward, rest["loss_scale"]),
