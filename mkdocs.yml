@@ -28,6 +28,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            show_overloads: false
             separate_signature: true
             members_order: source
             merge_init_into_class: false

@@ -61,10 +61,13 @@ def _padded(array: Any) -> Any:
     return np.concatenate([values, np.zeros(size - values.size, values.dtype)])
 
 
-def _reduce_together(operation: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
+def _reduce_together(
+    operation: Callable[..., jax.Array], arrays: Sequence[jax.Array], axes: Sequence[int] | None = None
+) -> jax.Array:
     """Reduces each array from zero in one pass, which a CPU runs about 30 times faster than a pass for each."""
     zeros = tuple(np.zeros((), array.dtype) for array in arrays)
-    return jnp.stack(lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operation, a, b)), range(arrays[0].ndim)))
+    axes = range(arrays[0].ndim) if axes is None else axes
+    return jnp.stack(lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operation, a, b)), axes))
 
 
 def _gathered(array: jax.Array) -> jax.Array:
@@ -96,19 +99,25 @@ class Distance(NamedTuple):
 
 
 def distance(actual: Any, exact: Any) -> Distance:
-    unit, difference, norm, changed, is_whole = jax.device_get(_distance(_padded(actual), _padded(exact)))
-    return Distance(float(unit) * float(difference), float(unit) * float(norm), int(changed), bool(is_whole))
+    figures = jax.device_get(_distance(_padded(actual), _padded(exact)))
+    largest, unit, squared_difference, squared_norm, changed, fractions = map(float, figures)
+    is_whole = not fractions and largest < 2**24
+    return Distance(unit * math.sqrt(squared_difference), unit * math.sqrt(squared_norm), int(changed), is_whole)
 
 
 @jax.jit
 def _distance(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, ...]:
+    actual, exact = (_gathered(jnp.atleast_1d(x)) for x in (actual, exact))
     differs = (actual != exact) & ((actual == actual) | (exact == exact))  # two NaNs agree
     actual, exact = (x.astype(jnp.promote_types(widen(x).dtype, jnp.float32)) for x in (actual, exact))
     size = jnp.abs(jnp.where(jnp.isfinite(exact), exact, 0))
-    largest = size.max(initial=0)
+    largest, _ = _reduce_together(lax.max, [size, differs.astype(size.dtype)])
     unit = jnp.where(largest > 0, largest, 1)  # so that no square leaves float32's range
-    norms = (jnp.sqrt(jnp.square(x / unit).sum()) for x in (jnp.where(differs, jnp.abs(actual - exact), 0), size))
-    return unit, *norms, differs.sum(), (size == jnp.floor(size)).all() & (largest < 2**24)
+    gap = jnp.where(differs, jnp.abs(actual - exact), 0)
+    terms = [jnp.square(gap / unit), jnp.square(size / unit), differs, size != jnp.floor(size)]
+    # Row by row, since one running float32 sum would lose a large array's later values.
+    by_row = _reduce_together(lax.add, [term.astype(size.dtype) for term in terms], axes=[size.ndim - 1])
+    return largest, unit, *by_row.reshape(len(terms), -1).sum(1)
 
 
 class Exactness(NamedTuple):
