@@ -21,6 +21,7 @@ class SpikeRule:
     A step is a spike if its gradient norm, or its loss where `value=` is given, stands `threshold`
     deviations above the mean of the last 16 applied steps and is also `min_ratio` times their largest.
     The deviation is that of the logarithm from one step to the next, so a falling curve does not widen it.
+    However noisy the run, `2**threshold` times the largest in the window is far enough.
     The first 10 steps only teach the rule. A gradient whose square overflows float32 is always skipped.
 
     Args:
@@ -70,7 +71,9 @@ def stands_out(rule: SpikeRule, recent: jax.Array, values: jax.Array) -> jax.Arr
     latest, known_latest = logs[:, -_LATEST:], known[:, -_LATEST:]
     mean = latest.sum(-1, where=known_latest) / _as_divisor(jnp.minimum(count, _LATEST))
     largest = latest.max(-1, where=known_latest, initial=-100.0)
-    limit = jnp.maximum(mean + rule.threshold * deviation, largest + math.log(rule.min_ratio))
+    # In a very noisy run, so many deviations would pass a step that dwarfs the whole window.
+    ceiling = logs.max(-1, where=known, initial=-100.0) + rule.threshold * math.log(2)
+    limit = jnp.maximum(jnp.minimum(mean + rule.threshold * deviation, ceiling), largest + math.log(rule.min_ratio))
     return ((count >= min(_WARM_UP, rule.window)) & (values != 0) & (value_logs > limit)).any()
 
 

@@ -67,6 +67,12 @@ def test_spikes_are_skipped_and_do_not_hide_each_other(kind):
     assert (scale_of(state), state.step_log.skipped_spikes, ls.stats(state).skipped_steps) == (8, 6, 6)
 
 
+def test_noise_does_not_hide_a_step_that_dwarfs_the_window():
+    norms = SOUND["heavy_tailed"].copy()
+    norms[200] = 70 * norms[72:200].max()
+    assert skipped(norms) == [200]
+
+
 @pytest.mark.parametrize("offset", [0, -100])
 def test_a_loss_spike_is_skipped_whatever_the_sign_of_the_loss(offset):
     losses = noise(0.1) + offset
