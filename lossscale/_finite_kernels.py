@@ -19,10 +19,10 @@ Groups = Sequence[Sequence[jax.Array]]
 
 # Leaves of one shape that a GPU or TPU kernel reads together. More made the TPU compiler move more bytes.
 _BATCH = 6
-# A norm takes more at a time, which pays for the kernels of the spike rule.
-_NORM_BATCH = 12
 # The same for a CPU, where longer chains are slower to compile and to run.
 _CPU_BATCH = 16
+# Off the CPU's fast path a norm takes more at a time, which pays for the kernels of the spike rule.
+_NORM_BATCH = 12
 # On a CPU, matrices smaller or narrower than these are quicker to check together.
 _LARGE = 2**17
 _LONG_ROW = 64

@@ -4,4 +4,5 @@ from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+State = TypeVar("State")
 Tree = TypeVar("Tree")

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Hashable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,13 @@ from lossscale._judging import judge_step, record
 from lossscale._shards import AxisName, axis_tuple, replicate_beside
 from lossscale._skip import run_or_keep
 from lossscale._trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
-from lossscale._types import Tree
+from lossscale._types import State, Tree
 from lossscale.finite import check_same_structure, select_tree
 from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
 from lossscale.spikes import SpikeRule
 from lossscale.state import LossScaleState, StepLog, log_for_rule
 
 Transformation: TypeAlias = optax.GradientTransformation | optax.MultiSteps
-State = TypeVar("State")
 
 
 def with_loss_scale(
@@ -239,6 +238,8 @@ _compiled_step = jit_when_eager(_step)
 
 def _taken_by(inner: optax.GradientTransformation, extra: dict[str, Any]) -> dict[str, Any]:
     """`value` is also meant for the guard, and optax.contrib.sam refuses it although it claims to take any extra."""
+    if "value" not in extra:
+        return extra
     parameters = inspect.signature(inner.update, follow_wrapped=False).parameters.values()
     takes_value = any(x.name == "value" or x.kind is x.VAR_KEYWORD for x in parameters)
     return {name: x for name, x in extra.items() if takes_value or name != "value"}

@@ -50,6 +50,8 @@ def keep_if_skipped(source: Any, new: Tree, old: Tree) -> Tree:
 
 def with_spare_states(tree: Tree) -> Tree:
     """`tree` with copies of its `equinox.nn.State`s. A layer uses one up, and a skipped step needs the original."""
+    if "equinox" not in sys.modules:
+        return tree
     states, rest = take_leaves(tree, _is_equinox_state, is_leaf=_is_state_or_node)
     return rest.fill(jax.tree.map(lambda leaf: leaf, states)) if states else tree
 

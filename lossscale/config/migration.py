@@ -1,15 +1,14 @@
 """Carrying a saved optimizer state over to an optimizer whose scopes or scaler differ."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from lossscale._trees import PyTree, path_name
+from lossscale._types import State
 from lossscale.scalers import DynamicLossScale, NoOpLossScale, StaticLossScale
-
-State = TypeVar("State")
 
 # A scope's label, and the way from there through wrappers and chains to a field such as Adam's `mu`.
 _PLACE_IN_SCOPE = re.compile(r"(?<=inner_states/)scope_\d+/(?:inner_state/|\d+/)*")

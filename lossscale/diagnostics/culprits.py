@@ -117,9 +117,8 @@ def _suspects(trials: Trials, places: Places, cure: Cure) -> list[list[str]]:
     bar = max(1, _SHARE_OF_BLAME * cure.errors.excess)
 
     def does_damage(names: Sequence[str]) -> bool:
-        return (
-            trials.run(places.all_but(names), f"with {len(names)} of {len(places.names)} places narrowed").excess > bar
-        )
+        purpose = f"with {len(names)} of {len(places.names)} places narrowed"
+        return trials.run(places.all_but(names), purpose).excess > bar
 
     # The same layer of every block is often at fault together, so the kinds of layer are searched first.
     families = collections.defaultdict(list)
