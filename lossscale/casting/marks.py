@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,14 +33,20 @@ _kernel_dtype = jax.make_user_context(default_value=None)
 _place: contextvars.ContextVar[Place | None] = contextvars.ContextVar("place", default=None)
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """A region that `autocast` leaves in float32, at every level. Also a decorator: `@full_precision()`.
+@overload
+def full_precision() -> "contextlib._GeneratorContextManager[None]": ...
+@overload
+def full_precision(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]: ...
+def full_precision(fn: Callable[..., Any] | None = None) -> Any:
+    """A region that `autocast` leaves in float32, at every level. Also a decorator, with or without parentheses.
 
     `x.astype(jnp.float32)` cannot do this: on a float32 value it leaves nothing for autocast to see.
 
+    Args:
+        fn: A function to mark whole.
+
     Returns:
-        A context manager that also works as a decorator.
+        The marked function or, without `fn`, a context manager that also works as a decorator.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -52,6 +58,14 @@ def full_precision() -> Iterator[None]:
         >>> float(autocast(model)(jnp.full((2, 2), 16.0))[0, 0])
         524288.0
     """
+    if fn is None:
+        return _full_precision_region()
+    check_callable(fn)
+    return _full_precision_region()(fn)
+
+
+@contextlib.contextmanager
+def _full_precision_region() -> Iterator[None]:
     with jax.named_scope(scopes.FullPrecisionScope("full_precision")), _inside_full_precision(True):
         yield
 
