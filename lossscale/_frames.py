@@ -21,7 +21,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 def warn(message: str) -> None:
     """Warns at the user's line, however many transformations lie between it and here."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_back is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and frame.f_back is not None and not is_users(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 def user_line(source: Any) -> str:
     """The innermost "file:line" outside the frameworks. Empty inside a framework's own jitted function."""
     for code, instruction in _frames(source):
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             return f"{code.co_filename}:{source.traceback.code_addr2line(code, instruction)}"
     return ""
 
@@ -42,7 +42,7 @@ def callers_line() -> str:
 def callers_arguments() -> Iterator[Any]:
     """The arguments of the user's functions that are running now."""
     for frame, _ in traceback.walk_stack(None):
-        if _is_users(frame.f_code.co_filename) and frame.f_code.co_flags & inspect.CO_NEWLOCALS:
+        if is_users(frame.f_code.co_filename) and frame.f_code.co_flags & inspect.CO_NEWLOCALS:
             names, rest, keywords, values = inspect.getargvalues(frame)
             yield from (values.get(name) for name in (*names, rest, keywords) if name)
 
@@ -67,7 +67,7 @@ def _frames(source: Any) -> Iterator[tuple[Any, int]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     _, installed, inside = filename.rpartition(f"-packages{os.sep}")
     if installed:
         return inside.partition(os.sep)[0] not in _FRAMEWORKS

@@ -1,5 +1,6 @@
 """What `analyze` finds when every value stays finite."""
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -137,6 +138,50 @@ def test_what_is_zero_in_truth_is_no_finding():
     assert ls.analyze(loss_fn, variables["params"], loss_scale=256).is_accurate
 
 
+def policy_loss(params):
+    """On its first pass over a batch, the ratios are 1 and the loss is the mean of the centred advantages."""
+
+    def log_probabilities():
+        return jax.nn.log_softmax(jnp.tanh(normal(5, 64, 8) @ params["layer0"]) @ params["layer1"])[:, 0]
+
+    old = jax.lax.stop_gradient(ls.full_precision(log_probabilities)())
+    advantages = normal(6, 64) - normal(6, 64).mean()
+    return -0.5 * jnp.mean(jnp.exp(log_probabilities() - old) * advantages)
+
+
+@both_halves
+def test_a_loss_whose_terms_cancel_is_judged_against_them(half):
+    report = ls.analyze(policy_loss, LAYERS, policy=f"mixed_{half}", loss_scale=256)
+    assert (report.suggested_deny, report.is_accurate, report.loss_error > 1) == ([], True, True)
+    assert "of the terms that cancel in it" in str(report)
+
+
+def test_a_metric_whose_terms_cancel_is_judged_against_them():
+    report = ls.analyze(lambda params: (body(params), policy_loss(params) + 1e-5), LAYERS, policy="mixed_bfloat16")
+    assert (report.changed_aux, report.is_accurate) == ({}, True)
+
+
+def test_a_formula_that_cancels_in_the_loss_is_still_a_finding():
+    def loss_fn(params):
+        x, y = jnp.full((2, 32), 30.1), jnp.full((2, 32), 30.2)
+        with jax.named_scope("delicate"):
+            distance = (x[0] ** 2).sum() + (y[0] ** 2).sum() - 2 * (x @ y.T).mean()
+        return body(params) + distance
+
+    assert ls.analyze(loss_fn, LAYERS).suggested_deny == ["delicate"]
+
+
+def test_a_gradient_that_is_half_wrong_is_a_finding_in_bfloat16():
+    def loss_fn(params):
+        with jax.named_scope("delicate"):
+            features = jnp.sin(normal(7, 64, 2) @ (140 * X[:2]))
+        return body(params) + 1e-3 * jnp.sum(params["small"] * features.mean(0))
+
+    report = ls.analyze(loss_fn, {**LAYERS, "small": jnp.ones(8)}, policy="mixed_bfloat16")
+    assert 0.3 < report.module_errors["small"] < 0.6
+    assert report.suggested_deny == ["delicate"]
+
+
 def test_rounding_that_is_spread_over_the_model_blames_no_layer():
     params = {f"layer{index}": normal(index, 8, 8) / 3 for index in range(16)}
     report = ls.analyze(body, params, loss_scale=256, tolerance=2e-5)
@@ -251,6 +296,36 @@ def test_a_backward_rule_that_a_scale_distorts_is_named_by_its_line(rule):
     assert report.distortion[:4] == ("marked", *lines, 2**15)
     assert (report.distortion.source in report.advice, report.suggested_deny) == (True, [])
     assert ls.analyze(with_rule(rule), X, scaling="per_tensor").is_accurate
+
+
+@jax.custom_gradient
+def clipped_by_jax(x):
+    return x, clipping
+
+
+@eqx.filter_custom_vjp
+def clipped_by_equinox(x, count=None):
+    return x
+
+
+clipped_by_equinox.def_fwd(lambda _, x, count=None: (x, None))
+clipped_by_equinox.def_bwd(lambda _, gradient, *args: clipping(gradient))
+
+
+class ClippedByFlax(nn.Module):
+    def __call__(self, x):
+        clipped = nn.custom_vjp(lambda _, x: x, lambda _, x: (x, None), lambda _, g: ({"params": {}}, clipping(g)))
+        return clipped(self, x)
+
+
+@pytest.mark.parametrize(
+    "clipped",
+    [clipped_by_jax, lambda x: clipped_by_equinox(x, jnp.int32(3)), lambda x: ClippedByFlax().apply({"params": {}}, x)],
+    ids=["custom_gradient", "equinox", "linen"],
+)
+def test_a_rule_that_a_framework_wraps_is_named_by_the_users_line(clipped):
+    report = ls.analyze(lambda w: jnp.mean(clipped(X @ w) ** 2), X)
+    assert report.distortion.source == f"{__file__}:{clipping.__code__.co_firstlineno + 1}"
 
 
 def test_a_rule_that_is_proportional_overall_is_no_finding():

@@ -18,9 +18,11 @@ def advise(report: "Report") -> str:
     if report.first_nonfinite:
         return _on_nonfinite(report, report.first_nonfinite)
     if rule := report.distortion:
-        call = f", called at {os.path.basename(rule.call)}," * (rule.call != rule.source)
+        where = f"at {rule.source}, called at {os.path.basename(rule.call)},"
+        if rule.source == rule.call:
+            where = f"of the function that is called at {rule.call}"
         return (
-            f"The backward rule at {rule.source}{call} is not linear, so a loss scale of {readable(rule.loss_scale)} "
+            f"The backward rule {where} is not linear, so a loss scale of {readable(rule.loss_scale)} "
             f"moves a gradient by {percent(rule.error)}: use scaling='per_tensor' or bfloat16, which need no loss "
             "scale, or move that step into the optimizer."
         )

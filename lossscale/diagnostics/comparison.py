@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from lossscale._checks import real_setting
 from lossscale.casting.policy import Float8Policy
 from lossscale.casting.settings import Settings
+from lossscale.diagnostics.cancellation import cancelled_sizes
 from lossscale.diagnostics.programs import GradientProgram, Outcome
 from lossscale.diagnostics.summaries import Distance, distance
 
-# One parameter's gradient may be this many times further off than the whole, up to a limit.
+# One parameter's gradient may be this many times a given tolerance off, up to a limit.
 _PARAMETER_FACTOR = 4
 _PARAMETER_LIMIT = 0.7
 # A gradient that moves this much when only float32's roundings change is zero in truth, as a bias before a norm's is.
@@ -29,6 +30,7 @@ class Tolerance(NamedTuple):
 
     loss: float
     gradient: float
+    parameter: float
     is_default: bool = True
 
     @classmethod
@@ -38,19 +40,18 @@ class Tolerance(NamedTuple):
         number = real_setting("tolerance", tolerance)
         if not number > 0:
             raise ValueError(f"tolerance must be a positive relative error, such as 0.05 for 5%, got {number:g}.")
-        return cls(number, number, is_default=False)
-
-    @property
-    def parameter(self) -> float:
-        return max(self.gradient, min(_PARAMETER_FACTOR * self.gradient, _PARAMETER_LIMIT))
+        parameter = max(number, min(_PARAMETER_FACTOR * number, _PARAMETER_LIMIT))
+        return cls(number, number, parameter, is_default=False)
 
 
 def _default_tolerance(settings: Settings) -> Tolerance:
     """Above what sound models show, which the performance page lists."""
     policies = [settings.policy, *(policy for _, policy in settings.lists.overrides)]
     if any(isinstance(policy, Float8Policy) for policy in policies):
-        return Tolerance(0.05, 0.5)
-    return Tolerance(0.02, 0.15) if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes else Tolerance(0.005, 0.05)
+        return Tolerance(loss=0.05, gradient=0.5, parameter=0.7)
+    if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes:
+        return Tolerance(loss=0.02, gradient=0.15, parameter=0.3)
+    return Tolerance(loss=0.005, gradient=0.05, parameter=0.2)
 
 
 class Change(NamedTuple):
@@ -71,10 +72,16 @@ class Change(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Errors:
-    """One run against float32's. `parameters` leaves out those whose gradient is zero in truth."""
+    """One run against float32's.
+
+    Attributes:
+        judged_loss: The loss's error, relative to the terms that cancel in it if those are larger than the loss.
+        parameters: Leaves out those whose gradient is zero in truth.
+    """
 
     tolerance: Tolerance
     loss: float
+    judged_loss: float
     gradient: float
     parameters: dict[str, Distance]
     aux: dict[str, Change]
@@ -92,7 +99,7 @@ class Errors:
 
     def _excesses(self) -> dict[str, float]:
         excesses = {
-            f"the loss is {percent(self.loss)} off": self.loss / self.tolerance.loss,
+            f"the loss is {percent(self.loss)} off": self.judged_loss / self.tolerance.loss,
             f"the gradient is {percent(self.gradient)} off": self.gradient / self.tolerance.gradient,
         }
         for path, apart in self.parameters.items():
@@ -120,10 +127,13 @@ class Yardstick:
 
     def measure(self, outcome: Outcome) -> Errors:
         grads = {path: distance(outcome.grads[path], exact) for path, exact in self.exact.grads.items()}
-        changes = {path: self._change(outcome.aux[path], exact) for path, exact in self.exact.aux.items()}
+        changes = {path: self._change(path, outcome.aux[path]) for path in self.exact.aux}
+        loss = distance(outcome.loss, self.exact.loss)
+        is_beyond = self.tolerance.loss < loss.error
         return Errors(
             self.tolerance,
-            loss=distance(outcome.loss, self.exact.loss).error,
+            loss=loss.error,
+            judged_loss=_error_beside(loss, self._cancelled.loss) if is_beyond else loss.error,
             gradient=_joint_error(grads.values()),
             parameters={path: apart for path, apart in grads.items() if not self._is_zero_in_truth(path, apart)},
             aux={path: change for path, change in changes.items() if change},
@@ -138,15 +148,29 @@ class Yardstick:
         again = self.program.run(self.scale * 0.7).grads
         return {path for path, exact in self.exact.grads.items() if distance(again[path], exact).error > _FLOAT32_NOISE}
 
-    def _change(self, value: Any, exact: Any) -> Change | None:
+    @functools.cached_property
+    def _cancelled(self) -> Outcome:
+        return cancelled_sizes(self.program)
+
+    def _change(self, path: str, value: Any) -> Change | None:
+        exact = self.exact.aux[path]
         apart, size = distance(value, exact), jnp.size(exact)
         if not apart.changed:
             return None
         is_integer = not jnp.issubdtype(exact.dtype, jnp.inexact) or (apart.is_whole and apart.norm > 0)
+        matters = is_integer or not self._is_ordinary_rounding(path, apart, size)
+        return Change(apart.changed, size, apart.error, is_integer) if matters else None
+
+    def _is_ordinary_rounding(self, path: str, apart: Distance, size: int) -> bool:
         # Such as the mean of a normalised value, where both runs give only their own rounding error.
         is_zero_in_truth = apart.error > 100 and apart.difference < 0.01 * math.sqrt(size)
-        matters = is_integer or (not apart.error <= self.tolerance.gradient and not is_zero_in_truth)
-        return Change(apart.changed, size, apart.error, is_integer) if matters else None
+        if apart.error <= self.tolerance.gradient or is_zero_in_truth:
+            return True
+        return size == 1 and _error_beside(apart, self._cancelled.aux[path]) <= self.tolerance.gradient
+
+
+def _error_beside(apart: Distance, cancelled: float) -> float:
+    return apart._replace(norm=max(apart.norm, cancelled)).error
 
 
 def _joint_error(distances: Iterable[Distance]) -> float:

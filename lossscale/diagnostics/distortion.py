@@ -1,12 +1,15 @@
 """Finding a backward rule whose result is not proportional to its input, which a loss scale then distorts."""
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from lossscale import _frames, _jaxprs
+from lossscale._trees import is_inexact
 from lossscale.diagnostics.comparison import Yardstick
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Noted, Replay, Site
@@ -21,7 +24,7 @@ class Distortion(NamedTuple):
 
     Attributes:
         path: The module that it runs in.
-        source: "file:line" at which the rule is defined.
+        source: "file:line" of the rule. It is that of the call if the rule is a framework's own.
         call: "file:line" at which its function is called.
         loss_scale: The scale that was tried.
         error: How far that moves the gradient of the parameter that it harms most.
@@ -58,18 +61,53 @@ def find_distortion(subject: Subject, loss_program: Any, yardstick: Yardstick, s
     site = _origins(in_float32, scale)[worst]
     if site is None:
         return None
-    source = _rule_called_at(in_float32.loss_program(), site) or site.line
-    return Distortion(site.region.path, source, site.line, scale, harmed[worst])
+    source, call = _rule_and_call(in_float32.loss_program(), site)
+    return Distortion(site.region.path, source, call, scale, harmed[worst])
 
 
-def _rule_called_at(loss_program: Any, site: Site) -> str:
+def _rule_and_call(loss_program: Any, site: Site) -> tuple[str, str]:
     """JAX gives the operations of a backward rule the line of the call, so the rule's own is looked up."""
-    rules = {
-        equation.params["bwd"].debug_info.func_src_info.rpartition(" at ")[2]
-        for equation in _jaxprs.equations(loss_program.jaxpr)
-        if equation.primitive.name == "custom_vjp_call" and _frames.user_line(equation.source_info) == site.line
-    }
-    return rules.pop() if len(rules) == 1 else ""
+    calls = collections.defaultdict(list)
+    for equation in _jaxprs.equations(loss_program.jaxpr):
+        if equation.primitive.name == "custom_vjp_call":
+            calls[_frames.user_line(equation.source_info)].append(equation)
+    # Outermost first: a jitted function that a rule uses, such as jnp.clip, keeps the line of its first trace.
+    lines = filter(None, map(_frames.user_line, reversed(site.sources)))
+    line = next((line for line in lines if line in calls), site.line)
+    rules = {_line_of_rule(call) or line for call in calls[line]}
+    return rules.pop() if len(rules) == 1 else line, line
+
+
+def _line_of_rule(call: Any) -> str:
+    defined_at = call.params["bwd"].debug_info.func_src_info.rpartition(" at ")[2]
+    if _frames.is_users(defined_at.rpartition(":")[0]):
+        return defined_at
+    # Equinox, Flax and jax.custom_gradient wrap the user's rule in their own, so it is traced to see whose code runs.
+    lines = (_frames.user_line(equation.source_info) for equation in _backward_equations(call))
+    return next((line for line in lines if line != _frames.callers_line()), "")
+
+
+def _backward_equations(call: Any) -> list[Any]:
+    """Those of the backward rule of a `custom_vjp_call`, with their own lines."""
+
+    def derivative(*operands: Any) -> Any:
+        varied = {index: x for index, x in enumerate(operands) if index >= call.params["num_consts"] and is_inexact(x)}
+
+        def of_varied(values: dict[int, Any]) -> list[Any]:
+            return _jaxprs.bind(call, [values.get(index, x) for index, x in enumerate(operands)])
+
+        return jax.jvp(of_varied, (varied,), (varied,))
+
+    equations = jax.make_jaxpr(derivative)(*(atom.aval for atom in call.invars)).eqns
+    linear = next((equation for equation in equations if equation.primitive.name == "custom_lin"), None)
+    if linear is None:
+        return []
+
+    def backward(*residuals_and_cotangents: Any) -> None:
+        linear.params["bwd"].call_wrapped(*residuals_and_cotangents)
+
+    atoms = (*linear.invars[: linear.params["num_res"]], *linear.outvars)
+    return jax.make_jaxpr(backward)(*(atom.aval for atom in atoms)).eqns
 
 
 def _origins(in_float32: Subject, scale: float) -> dict[str, Site | None]:

@@ -156,9 +156,11 @@ class Report:
         place = f"{found.phase} pass, {place_of(found.path)}, {found.primitive} at {found.source}" if found else "none"
         changes = [describe_change(*item) for item in self.changed_aux.items()]
         changes[_LISTED_CHANGES:] = ["more are in .changed_aux"] * (len(changes) > _LISTED_CHANGES)
+        judged = self._errors.judged_loss
+        of_terms = f", or {tables.error_cell(judged)} of the terms that cancel in it" * (judged < self.loss_error)
         facts = {
             "Analysed": f"{self._dtype} at loss scale {readable(self.loss_scale)}",
-            "Loss error": f"{tables.error_cell(self.loss_error)} (tolerance {percent(tolerance.loss)})",
+            "Loss error": f"{tables.error_cell(self.loss_error)}{of_terms} (tolerance {percent(tolerance.loss)})",
             "Gradient error": f"{tables.error_cell(self.gradient_error)} (tolerance {percent(tolerance.gradient)})",
             **({"Changed results": "; ".join(changes)} if changes else {}),
             "First non-finite": place,
