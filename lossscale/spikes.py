@@ -12,6 +12,8 @@ from lossscale._checks import count_setting, real_setting
 _WARM_UP = 10
 # The present level is that of the last few steps, since norms and losses drift within a window.
 _LATEST = 16
+# A jump counts as at most this many mean jumps, or one spike that was applied would hide others for a whole window.
+_LARGEST_JUMP = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +68,7 @@ def stands_out(rule: SpikeRule, recent: jax.Array, values: jax.Array) -> jax.Arr
     count = known.sum(-1, dtype=jnp.int32)
     floor = _floor(recent, known)
     logs, value_logs = _log_above(recent, floor[:, None]), _log_above(values, floor)
-    squared_steps = jnp.square(jnp.diff(logs)).sum(-1, where=known[:, :-1])
-    deviation = jnp.sqrt(squared_steps / _as_divisor(2 * (count - 1)))
+    deviation = _deviation(logs, known, count)
     latest, known_latest = logs[:, -_LATEST:], known[:, -_LATEST:]
     mean = latest.sum(-1, where=known_latest) / _as_divisor(jnp.minimum(count, _LATEST))
     largest = latest.max(-1, where=known_latest, initial=-100.0)
@@ -75,6 +76,13 @@ def stands_out(rule: SpikeRule, recent: jax.Array, values: jax.Array) -> jax.Arr
     ceiling = logs.max(-1, where=known, initial=-100.0) + rule.threshold * math.log(2)
     limit = jnp.maximum(jnp.minimum(mean + rule.threshold * deviation, ceiling), largest + math.log(rule.min_ratio))
     return ((count >= min(_WARM_UP, rule.window)) & (values != 0) & (value_logs > limit)).any()
+
+
+def _deviation(logs: jax.Array, known: jax.Array, count: jax.Array) -> jax.Array:
+    jumps = jnp.where(known[:, :-1], jnp.abs(jnp.diff(logs)), 0)
+    largest_jump = _LARGEST_JUMP * jumps.sum(-1) / _as_divisor(count - 1)
+    squares = jnp.square(jnp.minimum(jumps, largest_jump[:, None])).sum(-1)
+    return jnp.sqrt(squares / _as_divisor(2 * (count - 1)))
 
 
 def _floor(recent: jax.Array, known: jax.Array) -> jax.Array:

@@ -67,6 +67,12 @@ def test_spikes_are_skipped_and_do_not_hide_each_other(kind):
     assert (scale_of(state), state.step_log.skipped_spikes, ls.stats(state).skipped_steps) == (8, 6, 6)
 
 
+def test_a_spike_among_the_first_steps_does_not_hide_later_ones():
+    norms = SOUND["steady"].copy()
+    norms[[4, 30, 60, 100]] *= [1e4, 100, 100, 100]
+    assert skipped(norms) == [30, 60, 100]
+
+
 def test_noise_does_not_hide_a_step_that_dwarfs_the_window():
     norms = SOUND["heavy_tailed"].copy()
     norms[200] = 70 * norms[72:200].max()
