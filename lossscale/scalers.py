@@ -21,6 +21,8 @@ from lossscale._types import Tree
 # Beyond these a scale or its reciprocal is subnormal in float32, and XLA flushes it to zero.
 SMALLEST_SCALE = 2.0**-126
 LARGEST_SCALE = 2.0**126
+DEFAULT_INIT_SCALE = 2.0**15
+DEFAULT_MAX_SCALE = 2.0**32
 
 _HYSTERESIS_RULES = ("consecutive", "since_growth")
 
@@ -222,7 +224,7 @@ def static(scale: float | jax.Array) -> StaticLossScale:
 
 
 def dynamic(
-    init_scale: float | jax.Array = 2.0**15,
+    init_scale: float | jax.Array = DEFAULT_INIT_SCALE,
     *,
     growth_interval: int = 2000,
     growth_factor: float = 2.0,
@@ -230,7 +232,7 @@ def dynamic(
     hysteresis: int = 1,
     hysteresis_rule: Literal["consecutive", "since_growth"] = "consecutive",
     min_scale: float = 1.0,
-    max_scale: float = 2.0**32,
+    max_scale: float = DEFAULT_MAX_SCALE,
 ) -> DynamicLossScale:
     """A scaler that seeks the largest scale at which the gradients stay finite.
 

@@ -45,7 +45,7 @@ def _scaler(settings: Mapping[str, Any]) -> scalers.ScalerSpec | Literal["auto"]
     scale, is_dynamic = settings["scale_loss"], settings["use_dynamic_loss_scaling"]
     if not is_dynamic:
         return "auto" if scale is None and is_dynamic is None else scale or 1
-    first = min(scale or 2.0**15, settings["max_loss_scaling"])
+    first = min(scale or scalers.DEFAULT_INIT_SCALE, settings["max_loss_scaling"])
     return scalers.dynamic(
         first,
         growth_interval=settings["incr_every_n_steps"],

@@ -6,7 +6,7 @@ from lossscale.casting.levels import LEVELS
 from lossscale.casting.policy import Policy, get_policy
 from lossscale.config import fields
 from lossscale.config.fields import IGNORED, ConfigError, Field, Parser, integer, number, one_of, switch
-from lossscale.scalers import LARGEST_SCALE, SMALLEST_SCALE
+from lossscale.scalers import DEFAULT_MAX_SCALE, LARGEST_SCALE, SMALLEST_SCALE
 
 
 def _overrides(section: Any, path: str) -> dict[str, Policy]:
@@ -36,7 +36,7 @@ SECTION_KEYS = {
     "use_amp": Field(switch, True),
     "level": Field(one_of(list(LEVELS)), None),
     "use_pure_fp16": Field(switch, False),
-    "scale_loss": Field(number(SMALLEST_SCALE, 2.0**32), None),
+    "scale_loss": Field(number(SMALLEST_SCALE, DEFAULT_MAX_SCALE), None),
     "use_dynamic_loss_scaling": Field(switch, None),
     "dtype": Field(_dtype("float16", "bfloat16", "float8"), "float16"),
     "allow": Field(fields.words, ()),
@@ -50,7 +50,7 @@ SECTION_KEYS = {
 KEYS = {
     **SECTION_KEYS,
     # Paddle's GradScaler, with the defaults of lossscale.dynamic.
-    "max_loss_scaling": Field(number(SMALLEST_SCALE, LARGEST_SCALE), 2.0**32),
+    "max_loss_scaling": Field(number(SMALLEST_SCALE, LARGEST_SCALE), DEFAULT_MAX_SCALE),
     "incr_ratio": Field(number(1, 2.0**32, above=True), 2.0),
     "decr_ratio": Field(number(0, 1, above=True, below=True), 0.5),
     "incr_every_n_steps": Field(integer(1), 2000),

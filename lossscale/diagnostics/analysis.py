@@ -21,11 +21,8 @@ from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.report import Cause, NonFinite, Phase, Report
 from lossscale.diagnostics.survey import Origin, Survey
 from lossscale.finite import nonfinite_paths
-from lossscale.scalers import scale_setting
+from lossscale.scalers import DEFAULT_INIT_SCALE, scale_setting
 from lossscale.state import get_scaler, on_host
-
-# Where a dynamic scale starts. Backward rules are tried at it if no scale is given.
-_USUAL_SCALE = 2.0**15
 
 
 def analyze(
@@ -104,7 +101,7 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
     findings, distortion = Findings(), None
     fails_in_float32 = found and found.cause in ("input", "float32")
     if denied is not None and not fails_in_float32:
-        training_scale = _USUAL_SCALE if scale == 1 and settings.needs_loss_scale else scale
+        training_scale = DEFAULT_INIT_SCALE if scale == 1 and settings.needs_loss_scale else scale
         distortion = find_distortion(subject, loss_program, yardstick, training_scale)
         trial_scale = suggested_scale if errors.excess > 1 and settings.needs_loss_scale else scale
         if distortion:  # the same distortion on both sides leaves only the rounding

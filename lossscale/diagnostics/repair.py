@@ -12,11 +12,10 @@ from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.summaries import Limits, Tally
 from lossscale.diagnostics.survey import Survey
-from lossscale.scalers import SMALLEST_SCALE
+from lossscale.scalers import DEFAULT_MAX_SCALE, SMALLEST_SCALE
 
 # Gradients may grow this many times over before the suggested scale overflows.
 _HEADROOM = 16
-_DEFAULT_CEILING = 2.0**32
 _MAX_GUESSES = 4
 
 
@@ -25,7 +24,7 @@ def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
     if not largest:
         return 1.0
     exponent = math.floor(math.log2(Limits.of(jnp.float16).overflow / _HEADROOM / largest))
-    return min(max(2.0**exponent, SMALLEST_SCALE), _DEFAULT_CEILING)
+    return min(max(2.0**exponent, SMALLEST_SCALE), DEFAULT_MAX_SCALE)
 
 
 def suggest_deny(subject: Subject, survey: Survey) -> list[str] | None:
