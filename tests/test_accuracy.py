@@ -204,6 +204,15 @@ def test_an_error_within_a_given_tolerance_is_accepted(fault):
     assert ls.analyze(model_with(fault), {**LAYERS, "small": jnp.float32(1)}, tolerance=50).is_accurate
 
 
+def test_the_verdict_on_float8_names_float8():
+    def loss_fn(w):
+        return jnp.mean((jnp.tanh(normal(1, 16, 16) @ w) @ w) ** 2)
+
+    report = ls.analyze(loss_fn, normal(2, 16, 16) / 4, policy="mixed_float8")
+    assert report.gradient_error > 0.01
+    assert "float8 is within tolerance" in report.advice
+
+
 def test_underflow_asks_for_a_scale_and_not_for_a_list():
     report = ls.analyze(lambda params: body(params) * 1e-6, LAYERS)
     assert (report.gradient_error > 0.1, report.suggested_deny) == (True, [])
@@ -292,8 +301,14 @@ def normalising(gradient):
 @pytest.mark.parametrize("rule", [clipping, adding, normalising])
 def test_a_backward_rule_that_a_scale_distorts_is_named_by_its_line(rule):
     report = ls.analyze(with_rule(rule), X)
-    lines = [f"{__file__}:{with_rule.__code__.co_firstlineno + offset}" for offset in (2, 3)]
-    assert report.distortion[:4] == ("marked", *lines, 2**15)
+    definition, call = (f"{__file__}:{with_rule.__code__.co_firstlineno + offset}" for offset in (2, 3))
+    inside = f"{__file__}:{rule.__code__.co_firstlineno + 1}"
+    assert report.distortion[:4] == (
+        "marked",
+        inside if jax.__version_info__ >= (0, 12, 2) else definition,
+        call,
+        2**15,
+    )
     assert (report.distortion.source in report.advice, report.suggested_deny) == (True, [])
     assert ls.analyze(with_rule(rule), X, scaling="per_tensor").is_accurate
 

@@ -18,11 +18,9 @@ def advise(report: "Report") -> str:
     if report.first_nonfinite:
         return _on_nonfinite(report, report.first_nonfinite)
     if rule := report.distortion:
-        where = f"at {rule.source}, called at {os.path.basename(rule.call)},"
-        if rule.source == rule.call:
-            where = f"of the function that is called at {rule.call}"
+        call = f", called at {os.path.basename(rule.call)}," * (rule.call != rule.source)
         return (
-            f"The backward rule {where} is not linear, so a loss scale of {readable(rule.loss_scale)} "
+            f"The backward rule at {rule.source}{call} is not linear, so a loss scale of {readable(rule.loss_scale)} "
             f"moves a gradient by {percent(rule.error)}: use scaling='per_tensor' or bfloat16, which need no loss "
             "scale, or move that step into the optimizer."
         )
@@ -59,7 +57,9 @@ def _on_nonfinite(report: "Report", found: "NonFinite") -> str:
         remedy = "compute that line and its inputs in float32, with full_precision() and no half dtype of its own"
     if found.cause == "overflow":
         return f"Forward overflow {where}, which no loss scale can cure: {remedy}{_or_else(report, 'better,')}."
-    return f"Rounding to {report._dtype} makes the {found.phase} pass non-finite {where}: {remedy}{_or_else(report)}."
+    return (
+        f"Rounding to {report._precision} makes the {found.phase} pass non-finite {where}: {remedy}{_or_else(report)}."
+    )
 
 
 def _on_culprits(report: "Report") -> str:
@@ -67,7 +67,7 @@ def _on_culprits(report: "Report") -> str:
     places = ", ".join(findings.culprits[:_NAMED_PLACES]) + " and more" * (len(findings.culprits) > _NAMED_PLACES)
     damage = findings.damage or "sums that float32 gives exactly are rounded"
     left = "" if findings.is_cured else ", which leaves only rounding that is spread over the model"
-    return f"Because of {report._dtype} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."
+    return f"Because of {report._precision} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."
 
 
 def _on_accurate(report: "Report") -> str:
@@ -75,7 +75,7 @@ def _on_accurate(report: "Report") -> str:
         how = "train with no loss scale, since each tensor has a scale of its own"
     else:
         how = f"train from scale {readable(report.suggested_scale)}" if report._dtype == "float16" else "train as is"
-    return f"Nothing is non-finite, and {report._dtype} is within tolerance of float32: {how}."
+    return f"Nothing is non-finite, and {report._precision} is within tolerance of float32: {how}."
 
 
 def _on_inaccurate(report: "Report") -> str:

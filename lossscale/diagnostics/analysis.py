@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from lossscale._checks import check_callable, is_real_scalar
 from lossscale._trees import PyTree, has_tracer
-from lossscale.casting.policy import Policy
+from lossscale.casting.policy import Float8Policy, Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.diagnostics import repair
@@ -124,6 +124,7 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
         suggested_scale=suggested_scale,
         suggested_deny=[*settings.lists.deny, *repair.condensed([*(denied or ()), *findings.culprits], modules)],
         _findings=dataclasses.replace(findings, culprits=repair.condensed([*findings.culprits], modules)),
+        _precision="float8" if isinstance(settings.policy, Float8Policy) else settings.policy.compute_dtype.name,
         _scales_each_tensor=settings.scales_each_tensor,
         _deny_repairs=bool(denied),
     )

@@ -66,14 +66,16 @@ def find_distortion(subject: Subject, loss_program: Any, yardstick: Yardstick, s
 
 
 def _rule_and_call(loss_program: Any, site: Site) -> tuple[str, str]:
-    """JAX gives the operations of a backward rule the line of the call, so the rule's own is looked up."""
+    """Before 0.12.2, JAX gives a backward rule's operations the line of the call, so the rule's own is looked up."""
     calls = collections.defaultdict(list)
     for equation in _jaxprs.equations(loss_program.jaxpr):
         if equation.primitive.name == "custom_vjp_call":
             calls[_frames.user_line(equation.source_info)].append(equation)
     # Outermost first: a jitted function that a rule uses, such as jnp.clip, keeps the line of its first trace.
     lines = filter(None, map(_frames.user_line, reversed(site.sources)))
-    line = next((line for line in lines if line in calls), site.line)
+    line = next((line for line in lines if line in calls), None)
+    if line is None:
+        return site.line, next(iter(calls)) if len(calls) == 1 else site.line
     rules = {_line_of_rule(call) or line for call in calls[line]}
     return rules.pop() if len(rules) == 1 else line, line
 

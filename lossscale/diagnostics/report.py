@@ -92,6 +92,7 @@ class Report:
     changed_aux: dict[str, Change]
     distortion: Distortion | None
     _dtype: str
+    _precision: str  # the name for the reader: float8 where that is used, although `_dtype` is then bfloat16
     _histogram: np.ndarray
     _errors: Errors
     _findings: Findings
@@ -149,7 +150,7 @@ class Report:
         Returns:
             A matplotlib figure.
         """
-        return plots.module_errors(self.module_errors, self._dtype, self._errors.tolerance.parameter)
+        return plots.module_errors(self.module_errors, self._precision, self._errors.tolerance.parameter)
 
     def _table(self) -> tables.Table:
         found, tolerance = self.first_nonfinite, self._errors.tolerance
@@ -159,7 +160,7 @@ class Report:
         judged = self._errors.judged_loss
         of_terms = f", or {tables.error_cell(judged)} of the terms that cancel in it" * (judged < self.loss_error)
         facts = {
-            "Analysed": f"{self._dtype} at loss scale {readable(self.loss_scale)}",
+            "Analysed": f"{self._precision} at loss scale {readable(self.loss_scale)}",
             "Loss error": f"{tables.error_cell(self.loss_error)}{of_terms} (tolerance {percent(tolerance.loss)})",
             "Gradient error": f"{tables.error_cell(self.gradient_error)} (tolerance {percent(tolerance.gradient)})",
             **({"Changed results": "; ".join(changes)} if changes else {}),
