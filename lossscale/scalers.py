@@ -71,7 +71,7 @@ class LossScale(struct.PyTreeNode):
         Returns:
             The unscaled tree, with half precision widened to float32 first.
         """
-        return _rescale_tree(jnp.divide, self.loss_scale, tree)
+        return _rescale_tree(_divide, self.loss_scale, tree)
 
     def adjust(self, finite: ArrayLike) -> Self:
         """Chooses the next scale.
@@ -100,6 +100,15 @@ def readable(value: Any) -> str:
         mantissa, exponent = math.frexp(value)
         return f"2**{exponent - 1}" if mantissa == 0.5 and not -4 <= exponent - 1 <= 16 else f"{value:.7g}"
     return repr(value)
+
+
+def _divide(array: jax.Array, scale: jax.Array) -> jax.Array:
+    """Exact for a power of two, and within a rounding otherwise.
+
+    XLA does not repeat a division in each of its uses. It stores every quotient instead, and on a CPU the reuse of
+    those buffers keeps the backward pass from running operations side by side.
+    """
+    return array * (1 / scale) if array.ndim else array / scale
 
 
 def _rescale_tree(operation: Callable[..., jax.Array], scale: jax.Array, tree: PyTree) -> PyTree:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lossscale as ls
+from lossscale._jaxprs import equations
 from tests.helpers import reference
 
 
@@ -137,6 +138,17 @@ def test_only_the_first_scale_may_be_traced():
 def test_adjust_refuses_anything_but_one_flag(scaler, finite):
     with pytest.raises((TypeError, ValueError), match=r"finite must be one boolean scalar.*all_finite"):
         scaler().adjust(finite)
+
+
+def test_unscaling_divides_no_array():
+    """A division in each leaf slows a CPU's backward pass."""
+    tree = [jnp.full(3, 6000.0), jnp.float32(6000)]
+    program = jax.make_jaxpr(lambda scaler: scaler.unscale(tree))(ls.static(1000))
+    assert {
+        equation.outvars[0].aval.shape for equation in equations(program.jaxpr) if equation.primitive.name == "div"
+    } == {()}
+    array, scalar = ls.static(1000).unscale(tree)
+    assert (array.tolist(), scalar) == (pytest.approx([6] * 3, rel=2e-7), 6)
 
 
 def test_as_scaler():
