@@ -343,6 +343,20 @@ def test_a_rule_that_a_framework_wraps_is_named_by_the_users_line(clipped):
     assert report.distortion.source == f"{__file__}:{clipping.__code__.co_firstlineno + 1}"
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_wrapped_rule_inside_a_shard_map_is_found(check_vma):
+    normalised = eqx.filter_custom_vjp(lambda x: x)
+    normalised.def_fwd(lambda _, x: (x, None))
+    normalised.def_bwd(lambda _, gradient, *args: gradient / jax.lax.psum(jnp.abs(gradient).sum(), "x"))
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P(), check_vma=check_vma)
+    def loss_fn(w, x):
+        return jax.lax.pmean(jnp.mean(normalised(x @ w) ** 2), "x")
+
+    assert ls.analyze(loss_fn, X, X).distortion.source.startswith(__file__)
+
+
 def test_a_rule_that_is_proportional_overall_is_no_finding():
     assert ls.analyze(with_rule(lambda g: -normalising(g) * jnp.abs(g).max()), X).is_accurate
 

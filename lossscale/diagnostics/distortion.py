@@ -24,7 +24,8 @@ class Distortion(NamedTuple):
 
     Attributes:
         path: The module that it runs in.
-        source: "file:line" of the rule. It is that of the call if the rule is a framework's own.
+        source: "file:line" of the rule. It is that of the call if the rule is a framework's own, or if a framework
+            wraps it inside a `shard_map`.
         call: "file:line" at which its function is called.
         loss_scale: The scale that was tried.
         error: How far that moves the gradient of the parameter that it harms most.
@@ -84,6 +85,8 @@ def _line_of_rule(call: Any) -> str:
     defined_at = call.params["bwd"].debug_info.func_src_info.rpartition(" at ")[2]
     if _frames.is_users(defined_at.rpartition(":")[0]):
         return defined_at
+    if any(atom.aval.sharding.mesh.manual_axes for atom in call.outvars):
+        return ""  # it cannot be traced outside its shard_map
     # Equinox, Flax and jax.custom_gradient wrap the user's rule in their own, so it is traced to see whose code runs.
     lines = (_frames.user_line(equation.source_info) for equation in _backward_equations(call))
     return next((line for line in lines if line != _frames.callers_line()), "")
