@@ -21,6 +21,12 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only a sample of the cases of tests marked `sampled`")
 
 
+def pytest_configure(config):
+    # Optimising machine code costs these small programs more than it saves. The full run keeps it, as users do.
+    if config.getoption("--quick"):
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--quick"):
         return
