@@ -4,7 +4,9 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 from jax import lax
+from jax.extend import core
 
 from lossscale import _frames, _jaxprs
 
@@ -88,13 +90,24 @@ def is_jax_activation(equation: Any) -> bool:
 
 
 def operation_key(equation: Any) -> Hashable:
-    """Equal for equations that compute the same function of their operands."""
+    """Equal for equations that compute the same function of operands of the same types and shapes."""
+    types = tuple(atom.aval for atom in equation.invars)
     if not is_jax_activation(equation):
-        return (equation.primitive, *equation.params.items(), equation.ctx)
-    # Each call has a program and a rule of its own, but JAX's functions differ only in name and in their axes.
-    body = equation.params["call_jaxpr"]
-    axes = tuple(inner.params.get("axes") for inner in _jaxprs.equations(body))
-    return (_jaxprs.open_up(body)[0].debug_info.func_src_info, axes, equation.ctx)
+        return (equation.primitive, *equation.params.items(), types, equation.ctx)
+    # Each call has a program and a rule of its own. JAX's rules follow from the function's name and its program.
+    body, _ = _jaxprs.open_up(equation.params["call_jaxpr"])
+    return (body.debug_info.func_src_info, _program_key(body), types, equation.ctx)
+
+
+def _program_key(jaxpr: Any) -> Hashable:
+    variables = [*jaxpr.constvars, *jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
+    numbers = {var: number for number, var in enumerate(variables)}
+
+    def name(atom: Any) -> Hashable:
+        return np.asarray(atom.val).tobytes() if isinstance(atom, core.Literal) else numbers[atom]
+
+    steps = tuple((operation_key(equation), *map(name, equation.invars)) for equation in jaxpr.eqns)
+    return steps, tuple(map(name, jaxpr.outvars))
 
 
 def is_plain_jit(equation: Any) -> bool:
