@@ -18,6 +18,7 @@ import lossscale as ls
 from lossscale.diagnostics.comparison import Change
 from lossscale.diagnostics.distortion import Distortion
 from lossscale.state import SpikeLog
+from tests.frozen.settings_v2.save import SETTINGS
 from tests.frozen.states import GRADIENTS, spike_states, states, without_functions
 from tests.helpers import ROOT, operand_dtypes
 
@@ -97,6 +98,19 @@ def test_a_pickled_version_1_bundle_means_the_same():
     model = amp.autocast(lambda x: jax.named_scope("head")(jnp.matmul)(x @ x, x))
     assert (amp.level, amp.scaler.loss_scale) == ("O2", 1024)
     assert operand_dtypes(model, jnp.eye(2)) == ["float16", "float32"]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_bundle_pickled_by_release_0_2_equals_a_new_one(name):
+    restored = pickle.loads((FROZEN / "settings_v2" / "bundles.pickle").read_bytes())[name]
+    fresh = ls.mixed_precision(**SETTINGS[name])
+    assert (repr(restored), restored.policy, restored._autocast) == (repr(fresh), fresh.policy, fresh._autocast)
+
+
+def test_an_explanation_pickled_by_release_0_2_opens():
+    explanation = pickle.loads((FROZEN / "settings_v2" / "explanation.pickle").read_bytes())
+    assert (explanation.narrowed_share, explanation.rows[0].dtype) == (1, "float16")
+    assert "float16" in repr(explanation)
 
 
 def test_a_version_1_config_means_the_same():
