@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from lossscale._checks import describe, scalar_flag
-from lossscale._finite_kernels import are_finite
-from lossscale._shards import AxisName, max_over_shards
-from lossscale._trees import PyTree, has_tracer, inexact_leaves, is_numeric, named_leaves, path_name
-from lossscale._types import Tree
+from lossscale._guard.finite_kernels import are_finite
+from lossscale._guard.shards import AxisName, max_over_shards
+from lossscale._util.checks import describe, scalar_flag
+from lossscale._util.trees import PyTree, has_tracer, inexact_leaves, is_numeric, named_leaves, path_name
+from lossscale._util.types import Tree
 
 
 def all_finite(tree: PyTree, axis_name: AxisName = None) -> jax.Array:

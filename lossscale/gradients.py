@@ -7,11 +7,12 @@ from typing import Any, Literal, TypeVar, overload
 
 import jax
 
-from lossscale import _frames, _nnx_graph
-from lossscale._checks import check_callable, check_loss, describe
-from lossscale._judging import judge_step
-from lossscale._trees import PyTree, Remainder, has_tracer, is_inexact, is_inexact_array, take_leaves
-from lossscale._types import Arguments, Result
+from lossscale._guard.judging import judge_step
+from lossscale._jax import frames
+from lossscale._util import nnx_graph
+from lossscale._util.checks import check_callable, check_loss, describe
+from lossscale._util.trees import PyTree, Remainder, has_tracer, is_inexact, is_inexact_array, take_leaves
+from lossscale._util.types import Arguments, Result
 from lossscale.rollback import commit_if_finite, with_spare_states
 from lossscale.scalers import DynamicLossScale, LossScale
 from lossscale.state import LossScaleState, find_holder, get_scaler
@@ -55,23 +56,23 @@ def value_and_grad(
         holder = _holder_of(source)  # again, because an nnx.Optimizer changes between calls
         scaler = get_scaler(holder)
         positions = _positions(specs, len(args))
-        nodes = _nnx_graph.nodes_in((args, kwargs))
+        nodes = nnx_graph.nodes_in((args, kwargs))
         _warn_if_baked_in(holder, [args[position] for position in positions])
 
         def scaled_fn(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
             if nodes:
-                _nnx_graph.share_refs(nodes, _nnx_graph.nodes_in((args, kwargs)))
+                nnx_graph.share_refs(nodes, nnx_graph.nodes_in((args, kwargs)))
             value = fn(*map(with_spare_states, args), **{name: with_spare_states(x) for name, x in kwargs.items()})
             return scaler.scale(_loss_of(value, has_aux)), value
 
-        statistics = _nnx_graph.snapshot_statistics(nodes) if nodes else []
+        statistics = nnx_graph.snapshot_statistics(nodes) if nodes else []
         value, grads = _differentiate(scaled_fn, specs, positions, args, kwargs, with_nnx=bool(nodes))
         grads = scaler.unscale(grads)
-        changed = [(variable, old) for variable, old in statistics if _nnx_graph.stored_value(variable) is not old]
+        changed = [(variable, old) for variable, old in statistics if nnx_graph.stored_value(variable) is not old]
         if changed:
             applied = judge_step(holder, grads, _loss_of(value, has_aux), unreduced=True).applied
             for variable, old in changed:
-                _nnx_graph.store_value(variable, commit_if_finite(applied, _nnx_graph.stored_value(variable), old))
+                nnx_graph.store_value(variable, commit_if_finite(applied, nnx_graph.stored_value(variable), old))
         return value, grads if several else grads[0]
 
     return value_and_grad_fn
@@ -125,8 +126,8 @@ def _holder_of(source: Any) -> LossScaleState | LossScale:
 def _warn_if_baked_in(holder: LossScaleState | LossScale, args: PyTree) -> None:
     """A constant state is a sure mistake only in a step that also takes a traced one."""
     is_baked_in = _is_dynamic(holder) and not has_tracer(holder) and has_tracer(args)
-    if is_baked_in and any(map(_holds_traced_scaler, _frames.callers_arguments())):
-        _frames.warn(
+    if is_baked_in and any(map(_holds_traced_scaler, frames.callers_arguments())):
+        frames.warn(
             "The loss scale comes from a state that was made outside this traced step, so it is compiled in as a "
             "constant and will never adapt. Give lossscale.grad or lossscale.value_and_grad the state that the "
             "step takes as an argument."
@@ -154,7 +155,7 @@ def _loss_of(value: Any, has_aux: bool) -> Any:
 
 
 def _positions(specs: Sequence[Any], count: int) -> list[int]:
-    numbers = [spec.argnum if _nnx_graph.is_diff_state(spec) else spec for spec in specs]
+    numbers = [spec.argnum if nnx_graph.is_diff_state(spec) else spec for spec in specs]
     if not all(hasattr(number, "__index__") and -count <= number < count for number in numbers):
         raise TypeError(
             f"argnums={numbers} must be positions among the call's {count} positional arguments. "
@@ -189,10 +190,10 @@ def _differentiate(
 
     if with_nnx:
         argnums = [
-            type(spec)(position, spec.filter) if _nnx_graph.is_diff_state(spec) else position
+            type(spec)(position, spec.filter) if nnx_graph.is_diff_state(spec) else position
             for spec, position in zip(specs, positions, strict=True)
         ]
-        transformed = _nnx_graph.value_and_grad(of_leaves, argnums)
+        transformed = nnx_graph.value_and_grad(of_leaves, argnums)
     else:
         transformed = jax.value_and_grad(of_leaves, tuple(positions), has_aux=True)
     (_, value), grads = transformed(*(parts[i][0] if i in parts else x for i, x in enumerate(args)), kwargs)
@@ -200,7 +201,7 @@ def _differentiate(
 
 
 def _differentiable_leaves(argument: PyTree) -> tuple[list[Any], Remainder]:
-    is_node = _nnx_graph.is_node
+    is_node = nnx_graph.is_node
     taken, rest = take_leaves(argument, lambda leaf: is_node(leaf) or is_inexact_array(leaf), is_node)
     # Beside arrays a Python float is a setting, such as a dropout rate; alone it is the variable.
     return (taken, rest) if taken else take_leaves(argument, is_inexact)

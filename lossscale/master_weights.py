@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lossscale._trees import PyTree, is_inexact_array, widen
+from lossscale._util.trees import PyTree, is_inexact_array, widen
 from lossscale.optimizer import Transformation, as_transformation
 from lossscale.state import inner_attribute
 

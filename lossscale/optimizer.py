@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from lossscale._checks import describe, switch_setting
-from lossscale._judging import judge_step, record
-from lossscale._shards import AxisName, axis_tuple, replicate_beside
-from lossscale._skip import run_or_keep
-from lossscale._trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
-from lossscale._types import State, Tree
+from lossscale._guard.judging import judge_step, record
+from lossscale._guard.shards import AxisName, axis_tuple, replicate_beside
+from lossscale._guard.skip import run_or_keep
+from lossscale._util.checks import describe, switch_setting
+from lossscale._util.trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale._util.types import State, Tree
 from lossscale.finite import check_same_structure, select_tree
 from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
 from lossscale.spikes import SpikeRule

@@ -10,8 +10,8 @@ import optax
 from jax.typing import DTypeLike
 
 from lossscale import gradients
-from lossscale._trees import PyTree
-from lossscale._types import Arguments, Result
+from lossscale._util.trees import PyTree
+from lossscale._util.types import Arguments, Result
 from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings

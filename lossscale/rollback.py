@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lossscale._checks import describe
-from lossscale._nnx_graph import is_node
-from lossscale._trees import PyTree, is_inexact, is_numeric, path_name, take_leaves
-from lossscale._types import Tree
+from lossscale._util.checks import describe
+from lossscale._util.nnx_graph import is_node
+from lossscale._util.trees import PyTree, is_inexact, is_numeric, path_name, take_leaves
+from lossscale._util.types import Tree
 from lossscale.finite import check_same_structure
 from lossscale.state import stats
 

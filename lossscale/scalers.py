@@ -13,10 +13,10 @@ import optax
 from flax import struct
 from jax.typing import ArrayLike
 
-from lossscale._checks import count_setting, describe, is_real_scalar, real_setting, scalar_flag
-from lossscale._shards import max_over_shards
-from lossscale._trees import OVERWRITE_WITH_GRADIENT, PyTree, is_array, is_inexact, widen
-from lossscale._types import Tree
+from lossscale._guard.shards import max_over_shards
+from lossscale._util.checks import count_setting, describe, is_real_scalar, real_setting, scalar_flag
+from lossscale._util.trees import OVERWRITE_WITH_GRADIENT, PyTree, is_array, is_inexact, widen
+from lossscale._util.types import Tree
 
 # Beyond these a scale or its reciprocal is subnormal in float32, and XLA flushes it to zero.
 SMALLEST_SCALE = 2.0**-126

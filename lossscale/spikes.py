@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from lossscale._checks import count_setting, real_setting
+from lossscale._util.checks import count_setting, real_setting
 
 # No step is a spike until this many are on record.
 _WARM_UP = 10

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from flax import serialization, struct
 
-from lossscale._checks import count_setting, describe
-from lossscale._trees import has_tracer, is_nnx_variable, path_name
+from lossscale._util.checks import count_setting, describe
+from lossscale._util.trees import has_tracer, is_nnx_variable, path_name
 from lossscale.scalers import LossScale, readable
 from lossscale.spikes import SpikeRule
 

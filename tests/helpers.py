@@ -13,7 +13,7 @@ import pytest
 from jax.extend import core
 
 import lossscale as ls
-from lossscale import _finite_kernels
+from lossscale._guard import finite_kernels
 
 ROOT = Path(__file__).resolve().parents[1]
 MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
@@ -50,7 +50,7 @@ def update_then_apply(tx, grads, opt_state, params, **extra):
 @contextlib.contextmanager
 def patched_guard(owner, name, replacement):
     """Changes what the guard's jitted kernels see while they trace."""
-    kernels = (_finite_kernels.are_finite, _finite_kernels.finite_and_norm)
+    kernels = (finite_kernels.are_finite, finite_kernels.finite_and_norm)
     try:
         with mock.patch.object(owner, name, replacement):
             for kernel in kernels:

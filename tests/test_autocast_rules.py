@@ -21,7 +21,7 @@ from jax.experimental.ode import odeint
 from jax.extend import core
 
 import lossscale as ls
-from lossscale.casting import primitives
+from lossscale._jax import primitives
 from tests.helpers import both_halves, normal, operand_dtypes, relative_error
 
 pytestmark = pytest.mark.sampled(1)

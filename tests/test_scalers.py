@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lossscale as ls
-from lossscale._jaxprs import equations
+from lossscale._jax.jaxprs import equations
 from tests.helpers import reference
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from lossscale import _frames
-from lossscale._checks import check_callable
-from lossscale._nnx_graph import is_node
-from lossscale._trees import is_narrow, take_leaves
-from lossscale.casting import paths, primitives
-from lossscale.casting.graph import Body, Node
+from lossscale._jax import frames, primitives
+from lossscale._util import paths
+from lossscale._util.checks import check_callable
+from lossscale._util.nnx_graph import is_node
+from lossscale._util.trees import is_narrow, take_leaves
+from lossscale.casting._decide.graph import Body, Node
 from lossscale.casting.interpreter import Study
 from lossscale.casting.policy import Policy
 from lossscale.casting.settings import Settings
@@ -163,7 +163,7 @@ def _explanation(study: Study) -> Explanation:
 def _matmuls(body: Body, callers_line: str, repeats: int) -> Iterator[tuple[Node, str, int]]:
     """Each matmul with its line and how often it runs. A while loop counts as one step."""
     for node in body.nodes:
-        line = _frames.user_line(node.source) or callers_line
+        line = frames.user_line(node.source) or callers_line
         if node.is_matmul or primitives.is_unreadable_matmul(node.equation):
             yield node, line, repeats
         for inner in node.bodies:

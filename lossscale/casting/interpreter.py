@@ -5,17 +5,18 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lossscale._trees import PyTree, Remainder, trace
-from lossscale.casting import marks, notices, reader
-from lossscale.casting.decide import Decision, decide
-from lossscale.casting.flow import Flow, RuleContext
-from lossscale.casting.graph import Node
-from lossscale.casting.plan import Decided, Plan
-from lossscale.casting.regions import Region
+from lossscale._util.trees import PyTree, Remainder, trace
+from lossscale.casting import _notices, marks
+from lossscale.casting._decide import reader
+from lossscale.casting._decide.decide import Decision, decide
+from lossscale.casting._decide.flow import Flow, RuleContext
+from lossscale.casting._decide.graph import Node
+from lossscale.casting._decide.verdicts import Verdicts, judge
+from lossscale.casting._emit.plan import Decided, Plan
+from lossscale.casting._trace.regions import Region
+from lossscale.casting._trace.tracker import ModuleTracker
 from lossscale.casting.selectors import Seen
 from lossscale.casting.settings import Settings
-from lossscale.casting.verdicts import Verdicts, judge
-from lossscale.frameworks.tracker import ModuleTracker
 
 
 class Study(NamedTuple):
@@ -94,5 +95,5 @@ class Interpreter:
             program, remainder = trace(fn)
         study = self.study(program, operands=operands)
         if not self.quiet:
-            notices.warn_of_what_stays_wide(study.flow.graph, study.verdicts, self.settings)
+            _notices.warn_of_what_stays_wide(study.flow.graph, study.verdicts, self.settings)
         return self.run(study, remainder, recompute=False)

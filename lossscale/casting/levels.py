@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 
-from lossscale.casting.regions import Region
+from lossscale.casting._trace.regions import Region
 
 
 class Rules(enum.IntEnum):

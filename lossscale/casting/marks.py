@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from lossscale import _frames
-from lossscale._checks import check_callable
-from lossscale._nnx_graph import is_node
-from lossscale._trees import PyTree, is_array, widen
-from lossscale._types import Arguments, Result
-from lossscale.casting import scopes
-from lossscale.casting.regions import Region
+from lossscale._jax import frames
+from lossscale._util.checks import check_callable
+from lossscale._util.nnx_graph import is_node
+from lossscale._util.trees import PyTree, is_array, widen
+from lossscale._util.types import Arguments, Result
+from lossscale.casting._trace import scopes
+from lossscale.casting._trace.regions import Region
 from lossscale.casting.settings import Settings
 
 
@@ -97,7 +97,7 @@ def half_precision(fn: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     @functools.wraps(fn, updated=())
     def half_precision_fn(*args: Any, **kwargs: Any) -> Any:
         place = None if inside_full_precision() else _present_place()
-        dtype = place.settings.kernel_dtype_in(place.region.at_line(_frames.callers_line())) if place else None
+        dtype = place.settings.kernel_dtype_in(place.region.at_line(frames.callers_line())) if place else None
         if dtype is None:
             return fn(*args, **kwargs)
         with jax.named_scope(scopes.HalfPrecisionScope.of("half_precision", dtype)):

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from lossscale import _nnx_graph
-from lossscale._checks import describe, nearest
-from lossscale._trees import OVERWRITE_WITH_GRADIENT, is_array, path_name, widen
-from lossscale._types import Tree
-from lossscale.casting import paths
+from lossscale._util import nnx_graph, paths
+from lossscale._util.checks import describe, nearest
+from lossscale._util.trees import OVERWRITE_WITH_GRADIENT, is_array, path_name, widen
+from lossscale._util.types import Tree
 
 _DTYPES = {
     **dict.fromkeys(["float16", "f16"], jnp.float16),
@@ -223,13 +222,13 @@ def _cast(tree: Tree, dtype: np.dtype, keep: str | Iterable[str]) -> Tree:
 
     def cast_node(key_path: jax.tree_util.KeyPath, node: Any) -> Any:
         path = path_name(key_path)
-        if not _nnx_graph.is_node(node):
+        if not nnx_graph.is_node(node):
             return cast_leaf(path, node)
-        for inner_path, variable in _nnx_graph.walk(node):
-            if _nnx_graph.is_parameter(variable):
+        for inner_path, variable in nnx_graph.walk(node):
+            if nnx_graph.is_parameter(variable):
                 variable.set_raw_value(cast_leaf(paths.join(path, inner_path), variable.get_raw_value()))
         return node
 
-    result = jax.tree.map_with_path(cast_node, _nnx_graph.clone(tree), is_leaf=_nnx_graph.is_node)
+    result = jax.tree.map_with_path(cast_node, nnx_graph.clone(tree), is_leaf=nnx_graph.is_node)
     paths.warn_unmatched("keep", patterns, seen)
     return result

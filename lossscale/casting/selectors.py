@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lossscale import _frames
-from lossscale._checks import describe
-from lossscale.casting import paths
+from lossscale._jax import frames
+from lossscale._util import paths
+from lossscale._util.checks import describe
+from lossscale.casting._trace.scopes import Selector
 from lossscale.casting.policy import Policy, get_policy
-from lossscale.casting.scopes import Selector
 
 Selectors = Selector | Iterable[Selector]
 Overrides = Mapping[Any, str | Policy] | None
@@ -84,7 +84,7 @@ class Lists:
                 elif not is_line(selector) or argument == "allow":
                     paths.warn_unmatched(argument, [selector], seen.paths | seen.aliases)
                 elif not any(names_line(selector, line) for line in seen.lines):
-                    _frames.warn(
+                    frames.warn(
                         f"{argument}={selector!r} matched nothing: no operation comes from that line. "
                         "If the code has moved, mark it with lossscale.full_precision() instead."
                     )
@@ -95,7 +95,7 @@ def _warn_if_never_called(argument: str, selector: type, called: set[type]) -> N
         return
     names = sorted({module_class.__name__ for module_class in called})
     listing = f"The classes called include {names[:8]}." if names else "No module was called."
-    _frames.warn(
+    frames.warn(
         f"{argument}={selector.__name__} matched nothing: no module of the class {selector.__module__}."
         f"{selector.__name__} was called. {listing} Name a linen, NNX, Equinox, Haiku or Keras class of the model."
     )

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from lossscale._checks import describe, switch_setting
-from lossscale._trees import is_narrow
+from lossscale._util.checks import describe, switch_setting
+from lossscale._util.trees import is_narrow
+from lossscale.casting._trace.regions import Region
 from lossscale.casting.levels import LEVELS, Rules
 from lossscale.casting.policy import Float8Policy, Policy, get_policy
-from lossscale.casting.regions import Region
 from lossscale.casting.selectors import Lists
 
 

@@ -12,18 +12,19 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.typing import DTypeLike
 
-from lossscale._checks import check_callable
-from lossscale._nnx_graph import Carrier, is_node
-from lossscale._trees import PyTree, Remainder, is_inexact, path_name, take_leaves, trace
-from lossscale._types import Arguments, Result
-from lossscale.casting import marks, notices, scopes
+from lossscale._util.checks import check_callable
+from lossscale._util.nnx_graph import Carrier, is_node
+from lossscale._util.trees import PyTree, Remainder, is_inexact, path_name, take_leaves, trace
+from lossscale._util.types import Arguments, Result
+from lossscale.casting import _notices, marks
+from lossscale.casting._trace import scopes
+from lossscale.casting._trace.regions import Region
+from lossscale.casting._trace.tracker import ModuleTracker, remove_stamps
 from lossscale.casting.interpreter import Interpreter, Study
 from lossscale.casting.levels import LEVELS, Rules
 from lossscale.casting.policy import Policy, is_statistic_path
-from lossscale.casting.regions import Region
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
-from lossscale.frameworks.tracker import ModuleTracker, remove_stamps
 
 
 def autocast(
@@ -117,7 +118,7 @@ def run_call(
     """One autocast call. `locate` gives every equation its module path and line; `quiet` turns warnings off."""
     interpreter, study, remainder, carrier = trace_call(fn, args, kwargs, settings, locate=locate, quiet=quiet)
     if not interpreter.quiet:
-        notices.warn_of_whole_call(study.flow.graph, study.verdicts, study.decisions, settings)
+        _notices.warn_of_whole_call(study.flow.graph, study.verdicts, study.decisions, settings)
     with jax.named_scope(scopes.DecidedScope("autocast")):
         result, changes = interpreter.run(study, remainder, recompute=settings.recompute)
     carrier.write_back(changes)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lossscale._checks import nearest
-from lossscale._frames import warn
+from lossscale._jax.frames import warn
+from lossscale._util.checks import nearest
 from lossscale.config import amp_keys, fields
 from lossscale.config.amp_keys import COMMON_WORDS, KEYS, SECTION_KEYS
 from lossscale.config.fields import ConfigError

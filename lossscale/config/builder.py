@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import optax
 
-from lossscale import _frames, _nnx_graph
-from lossscale._checks import nearest, switch_setting
-from lossscale._trees import PyTree, map_named, named_leaves, path_name
-from lossscale.casting import paths
+from lossscale._jax import frames
+from lossscale._util import nnx_graph, paths
+from lossscale._util.checks import nearest, switch_setting
+from lossscale._util.trees import PyTree, map_named, named_leaves, path_name
 from lossscale.config import exemptions, fields, strays
 from lossscale.config.fields import ConfigError
 from lossscale.config.optimizers import Entry, read_optimizer
@@ -137,7 +137,7 @@ def _label(index: int) -> str:
 def _warn_of_frozen(names: Sequence[str], owners: Mapping[str, int]) -> None:
     frozen = [name for name in names if name not in owners]
     if frozen:
-        _frames.warn(
+        frames.warn(
             f"These parameters are in no scope and are frozen: {fields.some(frozen)}. "
             "To train them, add an optimizer with scope: all."
         )
@@ -162,14 +162,14 @@ def _survey(params: PyTree) -> tuple[Names, dict[str, list[str]]]:
     """The path of each parameter, and the paths of the NNX modules of each class."""
     names: list[str] = []
     classes: dict[str, list[str]] = {}
-    for key_path, leaf in jax.tree.leaves_with_path(params, is_leaf=_nnx_graph.is_node):
+    for key_path, leaf in jax.tree.leaves_with_path(params, is_leaf=nnx_graph.is_node):
         root = path_name(key_path)
-        if not _nnx_graph.is_node(leaf):
+        if not nnx_graph.is_node(leaf):
             names.append(root)
             continue
-        for path, node in _nnx_graph.walk(leaf):
-            if _nnx_graph.is_parameter(node):
+        for path, node in nnx_graph.walk(leaf):
+            if nnx_graph.is_parameter(node):
                 names.append(paths.join(root, path))
-            elif _nnx_graph.is_node(node):
+            elif nnx_graph.is_node(node):
                 classes.setdefault(type(node).__name__, []).append(paths.join(root, path))
     return tuple(names), classes

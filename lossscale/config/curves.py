@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lossscale._frames import warn
+from lossscale._jax.frames import warn
 from lossscale.config import plateau
 from lossscale.config.fields import IGNORED, ConfigError, Field, integer, listing, number, one_of, switch
 

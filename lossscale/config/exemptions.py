@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lossscale._checks import nearest
-from lossscale._frames import warn
+from lossscale._jax.frames import warn
+from lossscale._util.checks import nearest
 from lossscale.config import fields
 
 

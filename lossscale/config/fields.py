@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lossscale import _checks
-from lossscale._checks import is_real_scalar, nearest
+from lossscale._util import checks
+from lossscale._util.checks import is_real_scalar, nearest
 
 Parser = Callable[[Any, str], Any]  # takes the value and its path
 
@@ -58,7 +58,7 @@ def _is_huge(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    return "an integer of over 300 digits" if _is_huge(value) else _checks.describe(value)
+    return "an integer of over 300 digits" if _is_huge(value) else checks.describe(value)
 
 
 def shown(name: Any) -> str:

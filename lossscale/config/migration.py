@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lossscale._trees import PyTree, path_name
-from lossscale._types import State
+from lossscale._util.trees import PyTree, path_name
+from lossscale._util.types import State
 from lossscale.scalers import DynamicLossScale, NoOpLossScale, StaticLossScale
 
 # A scope's label, and the way from there through wrappers and chains to a field such as Adam's `mu`.

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lossscale._frames import warn
-from lossscale._trees import PyTree, map_named, named_leaves
+from lossscale._jax.frames import warn
+from lossscale._util.trees import PyTree, map_named, named_leaves
 from lossscale.config import exemptions, fields
 from lossscale.config.fields import IGNORED, Field, number, one_of, switch
 from lossscale.config.schedules import Factories, Run, read_schedule

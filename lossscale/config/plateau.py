@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lossscale._frames import warn
-from lossscale._trees import PyTree
+from lossscale._jax.frames import warn
+from lossscale._util.trees import PyTree
 from lossscale.config.fields import Field, integer, number, one_of
 from lossscale.finite import select_tree
 

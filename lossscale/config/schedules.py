@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lossscale._frames import warn
+from lossscale._jax.frames import warn
 from lossscale.config import fields
 from lossscale.config.curves import CURVES, Clock, Curve
 from lossscale.config.fields import IGNORED, ConfigError, Field, integer, number, switch

@@ -5,8 +5,8 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from lossscale._checks import nearest
-from lossscale.casting import paths
+from lossscale._util import paths
+from lossscale._util.checks import nearest
 from lossscale.config import fields
 from lossscale.config.fields import ConfigError, describe, some
 from lossscale.config.optimizers import Entry

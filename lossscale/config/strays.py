@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lossscale._frames import warn
+from lossscale._jax.frames import warn
 from lossscale.config import amp_keys, fields
 from lossscale.config.amp_keys import COMMON_WORDS, KEYS
 from lossscale.config.amp_layouts import Request

@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from lossscale._checks import check_callable, is_real_scalar
-from lossscale._trees import PyTree, has_tracer
+from lossscale._util.checks import check_callable, is_real_scalar
+from lossscale._util.trees import PyTree, has_tracer
 from lossscale.casting.policy import Float8Policy, Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from lossscale.casting import primitives
+from lossscale._jax import primitives
 from lossscale.diagnostics.programs import GradientProgram, Outcome
 from lossscale.diagnostics.replay import Noted, Replay, Site
 

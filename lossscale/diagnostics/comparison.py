@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from lossscale._checks import real_setting
+from lossscale._util.checks import real_setting
 from lossscale.casting.policy import Float8Policy
 from lossscale.casting.settings import Settings
 from lossscale.diagnostics.cancellation import cancelled_sizes

@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from lossscale.casting import paths, primitives, selectors
+from lossscale._jax import primitives
+from lossscale._util import paths
+from lossscale.casting import selectors
 from lossscale.diagnostics.comparison import Errors, Yardstick
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lossscale import _frames, _jaxprs
-from lossscale._trees import is_inexact
+from lossscale._jax import frames, jaxprs
+from lossscale._util.trees import is_inexact
 from lossscale.diagnostics.comparison import Yardstick
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Noted, Replay, Site
@@ -45,7 +45,7 @@ class _Note(NamedTuple):
 
 def _has_backward_rule(program: Any) -> bool:
     """JAX's own derivatives are linear. Only one that is written by hand can be otherwise."""
-    names = {equation.primitive.name for equation in _jaxprs.equations(program.jaxpr)}
+    names = {equation.primitive.name for equation in jaxprs.equations(program.jaxpr)}
     return not names.isdisjoint({"custom_vjp_call", "linear_call", "call_hi_primitive"})
 
 
@@ -69,11 +69,11 @@ def find_distortion(subject: Subject, loss_program: Any, yardstick: Yardstick, s
 def _rule_and_call(loss_program: Any, site: Site) -> tuple[str, str]:
     """Before 0.12.2, JAX gives a backward rule's operations the line of the call, so the rule's own is looked up."""
     calls = collections.defaultdict(list)
-    for equation in _jaxprs.equations(loss_program.jaxpr):
+    for equation in jaxprs.equations(loss_program.jaxpr):
         if equation.primitive.name == "custom_vjp_call":
-            calls[_frames.user_line(equation.source_info)].append(equation)
+            calls[frames.user_line(equation.source_info)].append(equation)
     # Outermost first: a jitted function that a rule uses, such as jnp.clip, keeps the line of its first trace.
-    lines = filter(None, map(_frames.user_line, reversed(site.sources)))
+    lines = filter(None, map(frames.user_line, reversed(site.sources)))
     line = next((line for line in lines if line in calls), None)
     if line is None:
         return site.line, next(iter(calls)) if len(calls) == 1 else site.line
@@ -83,13 +83,13 @@ def _rule_and_call(loss_program: Any, site: Site) -> tuple[str, str]:
 
 def _line_of_rule(call: Any) -> str:
     defined_at = call.params["bwd"].debug_info.func_src_info.rpartition(" at ")[2]
-    if _frames.is_users(defined_at.rpartition(":")[0]):
+    if frames.is_users(defined_at.rpartition(":")[0]):
         return defined_at
     if any(atom.aval.sharding.mesh.manual_axes for atom in call.outvars):
         return ""  # it cannot be traced outside its shard_map
     # Equinox, Flax and jax.custom_gradient wrap the user's rule in their own, so it is traced to see whose code runs.
-    lines = (_frames.user_line(equation.source_info) for equation in _backward_equations(call))
-    return next((line for line in lines if line != _frames.callers_line()), "")
+    lines = (frames.user_line(equation.source_info) for equation in _backward_equations(call))
+    return next((line for line in lines if line != frames.callers_line()), "")
 
 
 def _backward_equations(call: Any) -> list[Any]:
@@ -99,7 +99,7 @@ def _backward_equations(call: Any) -> list[Any]:
         varied = {index: x for index, x in enumerate(operands) if index >= call.params["num_consts"] and is_inexact(x)}
 
         def of_varied(values: dict[int, Any]) -> list[Any]:
-            return _jaxprs.bind(call, [values.get(index, x) for index, x in enumerate(operands)])
+            return jaxprs.bind(call, [values.get(index, x) for index, x in enumerate(operands)])
 
         return jax.jvp(of_varied, (varied,), (varied,))
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lossscale._checks import describe
-from lossscale._trees import has_tracer, is_numeric
+from lossscale._util.checks import describe
+from lossscale._util.trees import has_tracer, is_numeric
 from lossscale.diagnostics import plots
 from lossscale.scalers import readable
 from lossscale.state import Stats, on_host, stats

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from lossscale import gradients
-from lossscale._checks import check_loss
-from lossscale._nnx_graph import Carrier, clone
-from lossscale._trees import PyTree, is_array, named_leaves
+from lossscale._util.checks import check_loss
+from lossscale._util.nnx_graph import Carrier, clone
+from lossscale._util.trees import PyTree, is_array, named_leaves
+from lossscale.casting._trace.scopes import Selector
 from lossscale.casting.marks import full_precision
-from lossscale.casting.scopes import Selector
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import run_call
 from lossscale.diagnostics.replay import Noted, Replay

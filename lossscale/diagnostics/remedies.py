@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 
-from lossscale.casting import paths, selectors
+from lossscale._util import paths
+from lossscale.casting import selectors
 from lossscale.casting.policy import Float8Policy, get_policy
 from lossscale.diagnostics.comparison import Errors, Yardstick
 from lossscale.diagnostics.culprits import Places, Trials, find_cure

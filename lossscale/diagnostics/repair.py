@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from lossscale.casting import paths
+from lossscale._util import paths
 from lossscale.diagnostics.programs import Subject
 from lossscale.diagnostics.replay import Site
 from lossscale.diagnostics.summaries import Limits, Tally

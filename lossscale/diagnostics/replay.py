@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from lossscale import _frames, _jaxprs
-from lossscale.casting import primitives, product
-from lossscale.casting.regions import Region
+from lossscale._jax import frames, jaxprs, primitives
+from lossscale._quantize import product
+from lossscale.casting._trace.regions import Region
 from lossscale.diagnostics.sharded import replay_shard_map
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
@@ -38,7 +38,7 @@ class Site(NamedTuple):
 
     @property
     def line(self) -> str:
-        return next(filter(None, map(_frames.user_line, self.sources)), "")
+        return next(filter(None, map(frames.user_line, self.sources)), "")
 
 
 _TOP = Site(Region(), "", ())
@@ -71,7 +71,7 @@ class Replay:
     _contents_notes: dict[int, Noted] = dataclasses.field(default_factory=dict)  # by the identity of a Ref
 
     def run(self, program: Any, args: Sequence[Noted], caller: Site = _TOP) -> list[Noted]:
-        jaxpr, consts = _jaxprs.open_up(program)
+        jaxpr, consts = jaxprs.open_up(program)
         values = {var: self._given(x, var) for var, x in zip(jaxpr.constvars, consts, strict=True)}
         values.update(zip(jaxpr.invars, args, strict=True))
 
@@ -144,20 +144,20 @@ class Replay:
 
     def _bind(self, equation: Any, arrays: list[Any]) -> list[Any]:
         if not self.widened:
-            return _jaxprs.bind(equation, arrays)
-        if equation.primitive.name in _DEPEND_ON_DTYPE or _jaxprs.programs(equation):
+            return jaxprs.bind(equation, arrays)
+        if equation.primitive.name in _DEPEND_ON_DTYPE or jaxprs.programs(equation):
             dtypes = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
             arrays = [x.astype(dtype) if is_half(dtype) else x for x, dtype in zip(arrays, dtypes, strict=True)]
-            return [*map(self._widen, _jaxprs.bind(equation, arrays))]
+            return [*map(self._widen, jaxprs.bind(equation, arrays))]
         halves = [name for name, value in equation.params.items() if isinstance(value, np.dtype) and is_half(value)]
         if equation.primitive.name == "convert_element_type" and isinstance(arrays[0], jax.Array):
             target = np.float32 if halves else equation.params["new_dtype"]
             if arrays[0].dtype == target:
                 return arrays  # no copy
-        return _jaxprs.bind(equation, arrays, **dict.fromkeys(halves, np.dtype(np.float32)))
+        return jaxprs.bind(equation, arrays, **dict.fromkeys(halves, np.dtype(np.float32)))
 
     def _scan(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
-        body, positions = equation.params["jaxpr"], _jaxprs.loop_operands(equation)
+        body, positions = equation.params["jaxpr"], jaxprs.loop_operands(equation)
         carried, end = len(positions.carried), positions.scanned.start
         consts, carry = inputs[: end - carried], inputs[end - carried : end]
         order = slice(None, None, -1 if equation.params["reverse"] else 1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from lossscale.casting.scopes import Selector
+from lossscale.casting._trace.scopes import Selector
 from lossscale.diagnostics import plots, tables
 from lossscale.diagnostics.advice import advise, place_of
 from lossscale.diagnostics.comparison import Change, Errors, describe_change, percent

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lossscale._trees import widen
+from lossscale._util.trees import widen
 
 # Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
 EXPONENTS = np.arange(-127, 129)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lossscale._trees import is_narrow
-from lossscale.casting import primitives
+from lossscale._jax import primitives
+from lossscale._util.trees import is_narrow
 from lossscale.diagnostics.programs import GradientProgram
 from lossscale.diagnostics.replay import Noted, Replay, Site, is_half
 from lossscale.diagnostics.summaries import Exactness, Extremes, Limits, Tally, extremes

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lossscale.casting import paths
+from lossscale._util import paths
 from lossscale.diagnostics.comparison import percent
 
 _COLUMNS = ("largest", "flushed", "subnormal", "overflow")

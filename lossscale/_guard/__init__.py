@@ -1,0 +1,1 @@
+"""How the guard checks a step, judges it and skips it, on each back end and across shards."""

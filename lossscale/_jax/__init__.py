@@ -1,0 +1,1 @@
+"""All that reads JAX's primitives, their parameters, stack frames and flags."""

@@ -1,0 +1,174 @@
+"""What autocast knows about JAX's primitives. One that is in no list here runs as it was traced."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from lossscale._jax import frames, jaxprs
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATMULS = _names("dot_general ragged_dot_general conv_general_dilated")
+SPARSE_MATMULS = _names("bcoo_dot_general bcoo_spdot_general bcsr_dot_general coo_matmat csr_matmat")
+
+# These may bring a sharded array's parts together.
+GATHERS = _names("sharding_constraint reshard all_gather all_gather_invariant all_gather_reduced")
+# These copy each value of their first operand at most once, so their derivatives add nothing up.
+REARRANGES = _names("reshape transpose squeeze slice dynamic_slice rev split unstack copy stop_gradient name")
+# These only copy values of their first operand, so rounding before them is the same as rounding after.
+COPIES = REARRANGES | GATHERS | _names("broadcast_in_dim tile pvary")
+POOLS = _names("reduce_window_max reduce_window_min")
+# These only move or pick values, so they can run in whatever type their operand has.
+MOVES = COPIES | POOLS | _names("reduce_max reduce_min")
+# These give values within [-1, 2] whatever they are given.
+BOUNDED = _names("tanh logistic erf erfc sin cos sign")
+# These are as safe in half precision as their operands are.
+PLAIN = BOUNDED | _names(
+    "add add_any sub mul div neg abs max min clamp select_n concatenate stack pad dynamic_update_slice"
+)
+# These leave half precision's range, or gather rounding error, for ordinary operands.
+RANGE_SENSITIVE = _names(
+    "exp exp2 expm1 log log1p pow integer_pow square sqrt rsqrt cbrt sinh cosh tan "
+    "reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp"
+)
+# These run as traced and cost little to run again. A gather's gradient is a long sum, so it is never narrowed.
+OTHER_CHEAP = _names("convert_element_type gather iota eq ne lt le gt ge and or not is_finite reduce_and reduce_or")
+CHEAP = MOVES | PLAIN | RANGE_SENSITIVE | OTHER_CHEAP
+# These are cheap, but running one again takes a pass over memory that no other operation shares.
+REDUCTIONS = POOLS | _names(
+    "reduce_max reduce_min reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp"
+)
+
+# The backward pass keeps no floating operand of these.
+LINEAR = COPIES | _names("add add_any sub neg concatenate stack pad reduce_sum convert_element_type gather iota")
+# These turn a small relative error of a large operand into a large error of the result.
+MAGNIFIES_ERROR = _names("exp exp2 sin cos tan floor ceil round rem")
+# The integer results of these say which item was chosen.
+CHOICES = _names("argmax argmin top_k approx_top_k sort")
+
+CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
+PLAIN_CALLS = _names("jit closed_call eval_jaxpr")
+LOOPS = _names("scan while")
+# These pass their last operands to their programs, and return those programs' results.
+PASS_OPERANDS = (
+    PLAIN_CALLS
+    | CUSTOM_CALLS
+    | LOOPS
+    | _names(
+        "remat2 cond shard_map composite compute_on fused_call xla_metadata_call custom_vmap_call linear_call remat_opt"
+    )
+)
+ENTERED = PASS_OPERANDS | _names("custom_linear_solve run_state")
+
+# Activations that JAX defines with a derivative rule, which has no effects.
+_JAX_ACTIVATIONS = _names("relu relu6 _softmax logaddexp _logaddexp")
+# The parts of jax.numpy that are only ways to write a matmul.
+_MATMUL_FILES = _names("tensor_contractions einsum array_methods vectorize hijax")
+_MATMUL_FUNCTIONS = _names("matmul tensordot vecdot multi_dot apply_along_axis")
+
+
+def names_inside(equation: Any) -> frozenset[str]:
+    """The primitives of the programs in an equation, other than calls. A third party's rule counts as unknown."""
+    nested = jaxprs.nested_equations(equation)
+    return frozenset(inner.primitive.name for inner in nested if not is_jax_activation(inner)) - PLAIN_CALLS
+
+
+def is_jax_activation(equation: Any) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    body = equation.params["call_jaxpr"]
+    module, name = _defined_in(body)
+    is_wrapped_again = any(inner.primitive.name == "custom_jvp_call" for inner in body.eqns)
+    return bool(module) and name in _JAX_ACTIVATIONS and not is_wrapped_again
+
+
+def operation_key(equation: Any) -> Hashable:
+    """Equal for equations that compute the same function of operands of the same types and shapes."""
+    types = tuple(atom.aval for atom in equation.invars)
+    if not is_jax_activation(equation):
+        return (equation.primitive, *equation.params.items(), types, equation.ctx)
+    # Each call has a program and a rule of its own. JAX's rules follow from the function's name and its program.
+    body, _ = jaxprs.open_up(equation.params["call_jaxpr"])
+    return (body.debug_info.func_src_info, _program_key(body), types, equation.ctx)
+
+
+def _program_key(jaxpr: Any) -> Hashable:
+    variables = [*jaxpr.constvars, *jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
+    numbers = {var: number for number, var in enumerate(variables)}
+
+    def name(atom: Any) -> Hashable:
+        return np.asarray(atom.val).tobytes() if isinstance(atom, core.Literal) else numbers[atom]
+
+    steps = tuple((operation_key(equation), *map(name, equation.invars)) for equation in jaxpr.eqns)
+    return steps, tuple(map(name, jaxpr.outvars))
+
+
+def is_plain_jit(equation: Any) -> bool:
+    """A `jit` that names no sharding or layout, so that inlining it loses nothing."""
+    if equation.primitive.name != "jit":
+        return False
+    params = equation.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return not any(hasattr(x, "device_set") for x in shardings) and all(x is None for x in layouts)
+
+
+def is_numerical_routine(equation: Any) -> bool:
+    """Whether it is, or comes from, a function of jax.numpy or jax.scipy that does more than multiply matrices."""
+    functions = list(frames.jax_functions(equation.source_info))
+    if equation.primitive.name == "jit":
+        functions.append(_defined_in(equation.params["jaxpr"]))
+    return any(
+        ("numpy" in module or "scipy" in module) and module[-1] not in _MATMUL_FILES and name not in _MATMUL_FUNCTIONS
+        for module, name in functions
+    )
+
+
+def _defined_in(program: Any) -> tuple[list[str], str]:
+    debug_info = jaxprs.open_up(program)[0].debug_info
+    return frames.jax_module(debug_info.func_filename or ""), debug_info.func_name
+
+
+def is_unreadable_matmul(equation: Any) -> bool:
+    """Whether it multiplies matrices in a form that is no jaxpr."""
+    name = equation.primitive.name
+    if name == "call_exported":
+        text = equation.params["exported"].mlir_module()
+        return "stablehlo.dot_general" in text or "stablehlo.convolution" in text
+    return name in SPARSE_MATMULS
+
+
+def asks_for_precision(equation: Any) -> bool:
+    """Whether a matmul has a `precision`, as those inside `pinv`, `expm` and `lstsq` do."""
+    precision = equation.params.get("precision")
+    parts = precision if isinstance(precision, tuple) else (precision,)
+    return any(part not in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for part in parts)
+
+
+def is_vector_product(equation: Any) -> bool:
+    """An outer product (rotary positions) or an inner one (a norm), which gains nothing and loses accuracy."""
+    if equation.primitive.name != "dot_general":
+        return False
+    (contracting, _), (batch, _) = equation.params["dimension_numbers"]
+    shape = equation.invars[0].aval.shape
+    return all(shape[axis] == 1 for axis in contracting) or equation.outvars[0].aval.ndim == len(batch)
+
+
+def is_batched_dot(equation: Any) -> bool:
+    return equation.primitive.name == "dot_general" and bool(equation.params["dimension_numbers"][1][0])
+
+
+def contraction_length(equation: Any) -> Any:
+    """At most how many products each result of a matmul or convolution adds up."""
+    params, (left, right) = equation.params, (atom.aval.shape for atom in equation.invars[:2])
+    if equation.primitive.name == "conv_general_dilated":
+        return math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    numbers = params.get("dimension_numbers") or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return math.prod(left[axis] for axis in numbers[0][0])

@@ -1,0 +1,1 @@
+"""Number formats, scaled arrays, and matmuls on them. Nothing here knows of a program's graph."""

@@ -1,0 +1,1 @@
+"""Helpers for pytrees, paths, NNX graphs and argument checks."""

@@ -1,0 +1,1 @@
+"""Deciding how each operation runs. Nothing here builds a program."""

@@ -1,0 +1,176 @@
+"""Reading a jaxpr into a `Graph`, and giving each node its region."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from lossscale._jax import frames, jaxprs, primitives
+from lossscale.casting import selectors
+from lossscale.casting._decide.graph import LINK, Body, Graph, Node, Tensor
+from lossscale.casting._trace import scopes
+from lossscale.casting._trace.regions import Region
+
+LeafPaths = Callable[[Any], tuple[str, ...]]
+
+_MULTIPLY_MATRICES = primitives.MATMULS | primitives.SPARSE_MATMULS | {"call_exported"}
+
+
+def read(program: Any, region: Region, leaf_paths: LeafPaths, *, locate: bool) -> tuple[Graph, selectors.Seen]:
+    """The graph of a program, and what it holds that selectors could match.
+
+    Args:
+        leaf_paths: Where the modules among the operands hold an array.
+        locate: Every node gets a line of the user's code, at some cost in time.
+    """
+    reader = _Reader(region, leaf_paths, locate)
+    inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
+    return Graph(reader.body(program, inputs, region), reader.order), reader.seen
+
+
+class _Reader:
+    def __init__(self, region: Region, leaf_paths: LeafPaths, locate: bool) -> None:
+        self.leaf_paths, self.locate = leaf_paths, locate
+        self.has_selectors = bool(region.lists.selectors)
+        self.has_lines = any(map(selectors.is_line, region.lists.selectors))
+        self.order: list[Node] = []
+        self.seen = selectors.Seen()
+        self.corrected: dict[scopes.ModuleScope, scopes.ModuleScope] = {}
+
+    def body(self, program: Any, inputs: Sequence[Tensor], region: Region) -> Body:
+        nodes: list[Node] = []
+        return Body(program, inputs, nodes, self._add_program(nodes, program, inputs, region, None))
+
+    def _add_program(
+        self, nodes: list[Node], program: Any, inputs: Sequence[Tensor], outer: Region, caller: Any
+    ) -> list[Tensor]:
+        """Appends a program's nodes. `caller` is the source of the call that they replace, if they do."""
+        jaxpr, consts = jaxprs.open_up(program)
+        tensors = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, consts, strict=True):
+            tensors[var] = Tensor(var.aval, const, leaf_paths=self.leaf_paths(const))
+
+        def tensor_of(atom: Any) -> Tensor:
+            return Tensor(atom.aval, atom.val) if isinstance(atom, core.Literal) else tensors[atom]
+
+        for equation in jaxpr.eqns:
+            operands = [tensor_of(atom) for atom in equation.invars]
+            is_anchor = equation.primitive.name == "name" and equation.params["name"] == scopes.ANCHOR
+            if is_anchor:
+                self._correct_path(equation.source_info.name_stack.stack, operands[0])
+            region, source = self._place(equation.source_info, outer, caller)
+            if not is_anchor:
+                results = self._add_equation(nodes, equation, operands, region, source)
+                tensors.update(zip(equation.outvars, results, strict=True))
+        return [tensor_of(atom) for atom in jaxpr.outvars]
+
+    def _place(self, source: Any, region: Region, caller: Any) -> tuple[Region, Any]:
+        if self.corrected:
+            entries = tuple(map(self._corrected_entry, source.name_stack.stack))
+            source = source.replace(name_stack=dataclasses.replace(source.name_stack, stack=entries))
+        if self.has_selectors:
+            for entry in source.name_stack.stack:
+                region = region.enter([entry])
+                self._note(region)
+        else:
+            region = region.enter(source.name_stack.stack)
+        line = frames.user_line(source) if self.has_lines or self.locate else ""
+        if self.has_lines:
+            self.seen.lines.add(line)
+            region = region.at_line(line)
+        if caller is not None:
+            traceback = source.traceback if line else caller.traceback
+            source = source.replace(traceback=traceback, name_stack=caller.name_stack + source.name_stack)
+        return region, source
+
+    def _note(self, region: Region) -> None:
+        self.seen.paths.add(region.path)
+        if region.module is not None:
+            self.seen.classes.add(region.module.module_class)
+            self.seen.aliases.add(region.module.alias)
+
+    def _correct_path(self, entries: Sequence[Any], anchored: Tensor) -> None:
+        """Names a module after the array that it was given.
+
+        A transformation calls a copy of a module, and a jitted function shows the names of its first call.
+        """
+        modules = [entry.name for entry in entries if isinstance(entry.name, scopes.ModuleScope)]
+        if not modules or modules[-1].facts.naming is not scopes.Naming.OPERAND:
+            return
+        scope, call = modules[-1], modules[-1].facts
+        ending = f"/{call.anchor}"
+        holders = [f"/{path}".removesuffix(ending)[1:] for path in anchored.leaf_paths if f"/{path}".endswith(ending)]
+        path = holders[0] if holders and call.path not in holders else call.path
+        if not holders and len(modules) > 1 and modules[-2] in self.corrected:  # it moves with its caller
+            old, new = modules[-2].facts.path, self.corrected[modules[-2]].facts.path
+            path = f"{new}/{path.removeprefix(old).lstrip('/')}".strip("/") if path.startswith(old) else path
+        self.corrected.pop(scope, None)
+        if path != call.path:
+            self.corrected[scope] = scopes.ModuleScope.around(call._replace(path=path))
+
+    def _corrected_entry(self, entry: Any) -> Any:
+        return type(entry)(self.corrected[entry.name]) if entry.name in self.corrected else entry
+
+    def _add_equation(
+        self, nodes: list[Node], equation: Any, inputs: list[Tensor], region: Region, source: Any
+    ) -> Sequence[Tensor]:
+        programs = jaxprs.programs(equation)
+        inside = primitives.names_inside(equation) if programs else frozenset()
+        is_cheap_jit = primitives.is_plain_jit(equation) and inside <= primitives.CHEAP
+        # Its constants would have no place in a body that JAX keeps without any.
+        if is_cheap_jit and not region.decided and not programs[0].consts:
+            return self._add_program(nodes, programs[0], inputs, region, source)
+        outputs = [Tensor(var.aval) for var in equation.outvars]
+        node = Node(equation.primitive.name, inputs, outputs, region, equation, source, inside=inside)
+        nodes.append(node)
+        holds_matmul = not inside.isdisjoint(_MULTIPLY_MATRICES)
+        if holds_matmul and node.shares_tensors:
+            node.bodies = [self.body(programs[0], inputs, region)]
+            node.outputs = node.bodies[0].outputs
+        elif holds_matmul and node.name in primitives.PASS_OPERANDS:
+            self._add_linked_bodies(node, programs)
+        else:
+            if holds_matmul or self.has_selectors:
+                node.bodies = [self.body(program, self._inputs_of(node, program), region) for program in programs]
+            self._connect(node)
+        return node.outputs
+
+    def _inputs_of(self, node: Node, program: Any) -> list[Tensor]:
+        inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
+        if node.name in primitives.PASS_OPERANDS:
+            for tensor, position in zip(inputs, jaxprs.operand_positions(node.equation, program), strict=True):
+                tensor.leaf_paths = node.inputs[position].leaf_paths
+        return inputs
+
+    def _add_linked_bodies(self, node: Node, programs: Sequence[Any]) -> None:
+        bodies, entries = [], []
+        for program in programs:
+            inputs = self._inputs_of(node, program)
+            operands = [node.inputs[position] for position in jaxprs.operand_positions(node.equation, program)]
+            entries += self._link(operands, inputs, node.region)
+            bodies.append(self.body(program, inputs, node.region))
+        node.bodies, node.entries = bodies, entries
+        # A while loop's second program is its condition, which gives none of its results.
+        for body in bodies[:1] if node.name == "while" else bodies:
+            self._link(body.outputs, node.outputs, node.region)
+        if node.name in primitives.LOOPS:
+            carried = jaxprs.loop_operands(node.equation).carried
+            for body in bodies:
+                end = len(body.inputs) if node.name == "while" else carried.stop
+                self._link(bodies[0].outputs[: len(carried)], body.inputs[end - len(carried) : end], node.region)
+
+    def _link(self, sources: Sequence[Tensor], targets: Sequence[Tensor], region: Region) -> list[Node]:
+        links = [Node(LINK, [source], [target], region) for source, target in zip(sources, targets, strict=True)]
+        for link in links:
+            self._connect(link)
+        return links
+
+    def _connect(self, node: Node) -> None:
+        self.order.append(node)
+        for tensor in node.inputs:
+            tensor.users.append(node)
+        for tensor in node.outputs:
+            tensor.producers.append(node)
+            if node.name in primitives.COPIES:
+                tensor.leaf_paths = node.inputs[0].leaf_paths

@@ -1,0 +1,1 @@
+"""Building and running the program that the decisions describe."""

@@ -1,0 +1,200 @@
+"""Rebuilding an equation that holds programs, with those programs autocast."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax import lax
+from jax.extend import core, linear_util
+
+from lossscale._jax import jaxprs, primitives
+from lossscale._util.trees import PyTree
+from lossscale.casting._emit.memo import remembered
+
+TAKE_COPIES = primitives.PLAIN_CALLS | primitives.LOOPS | {"cond", "shard_map", "remat2"}
+HAVE_RULES = primitives.CUSTOM_CALLS | {"custom_vmap_call", "linear_call", "remat_opt"}
+
+# Parameters that have an entry for each operand.
+_PER_OPERAND = {"in_shardings", "in_layouts", "donated_invars", "prevent_cse"}
+
+
+class Body(Protocol):
+    """One of an equation's programs, autocast. It takes the narrow copies, if it has any, before its inputs."""
+
+    program: Any
+    copies: list[Any]
+
+    @property
+    def key(self) -> Hashable: ...
+
+    def run(self, *arrays: Any) -> list[Any]: ...
+
+
+class Caster(Protocol):
+    """Autocast at one place in a program, for rules that JAX traces later."""
+
+    def __hash__(self) -> int: ...
+
+    def call(self, fn: Callable[[], PyTree], operands: Sequence[Any] = ()) -> PyTree:
+        """Traces and runs `fn`. `operands` are the arrays in it that stand for the equation's operands."""
+
+
+class Call(NamedTuple):
+    """An equation to rebuild. Its operands follow the narrow copies that its bodies asked for.
+
+    Attributes:
+        copied: For each of those copies, the position of its original, or None for a scalar that goes with it.
+    """
+
+    equation: Any
+    bodies: Sequence[Body]
+    copied: Sequence[int | None]
+    caster: Any
+
+
+def may_recompute_inside(equation: Any) -> bool:
+    """False where the user has chosen what to save, or where no backward pass keeps anything."""
+    name = equation.primitive.name
+    if name == "remat2":
+        return equation.params["policy"] in (None, jax.checkpoint_policies.nothing_saveable)
+    return name in primitives.PLAIN_CALLS | {"scan", "cond", "shard_map"}
+
+
+def rebuild(call: Call, *arrays: Any) -> list[Any]:
+    count = len(call.copied)
+    return REBUILDERS.get(call.equation.primitive.name, _with_new_bodies)(call, arrays[:count], arrays[count:])
+
+
+def _traced(call: Call, body: Body, copies: Sequence[Any], operands: Sequence[Any]) -> Any:
+    """A body's jaxpr. It is the same object on every eager call, so that JAX compiles it once."""
+    avals = [var.aval for var in jaxprs.open_up(body.program)[0].invars]
+    if call.equation.primitive.name in primitives.PASS_OPERANDS:
+        given = [jax.typeof(operands[i]) for i in jaxprs.operand_positions(call.equation, body.program)]
+        avals = [aval if _same_dtype(aval, other) else other for aval, other in zip(avals, given, strict=True)]
+    avals = [*map(jax.typeof, copies if body.copies else ()), *avals]
+    return remembered(body.program, (body.key, *avals), lambda: jax.make_jaxpr(lambda *xs: body.run(*xs))(*avals))
+
+
+def _same_dtype(first: Any, second: Any) -> bool:
+    return getattr(first, "dtype", None) == getattr(second, "dtype", None)
+
+
+def _with_new_bodies(call: Call, copies: Sequence[Any], operands: Sequence[Any], **changed: Any) -> list[Any]:
+    equation, params = call.equation, call.equation.params
+    changed |= jaxprs.with_programs(equation, [_traced(call, body, copies, operands) for body in call.bodies])
+    for name in _PER_OPERAND & params.keys() if copies else ():
+        if isinstance(params[name], tuple):
+            changed[name] = (*(params[name][position or 0] for position in call.copied), *params[name])
+    if "donated_invars" in changed:
+        changed["donated_invars"] = (False,) * len(copies) + params["donated_invars"]
+    # A branch index, or the constants of a loop's condition, come before those of the body.
+    before = 1 if equation.primitive.name == "cond" else params.get("cond_nconsts", 0)
+    return jaxprs.bind(equation, [*operands[:before], *copies, *operands[before:]], **changed)
+
+
+def _while(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    return _with_new_bodies(call, copies, operands, body_nconsts=call.equation.params["body_nconsts"] + len(copies))
+
+
+def _scan(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    # The parameters that count a scan's operands differ between JAX versions, so lax.scan works them out.
+    (body,), params, positions = call.bodies, call.equation.params, jaxprs.loop_operands(call.equation)
+    roles = [*call.copied, *range(len(operands))]
+    carried = [index for index, role in enumerate(roles) if index >= len(copies) and role in positions.carried]
+    scanned = [index for index, role in enumerate(roles) if role is not None and role in positions.scanned]
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+
+    def loop(*arrays: Any) -> list[Any]:
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            current = dict(zip([*carried, *scanned], [*carry, *slices], strict=True))
+            results = body.run(*(current.get(index, array) for index, array in enumerate(arrays)))
+            return results[: len(carry)], results[len(carry) :]
+
+        carry, stacked = lax.scan(step, [arrays[i] for i in carried], [arrays[i] for i in scanned], **options)
+        return [*carry, *stacked]
+
+    arrays = [*copies, *operands]
+    avals = tuple(map(jax.typeof, arrays))
+    with call.equation.ctx.manager:
+        key = (body.key, avals, *call.copied, *options.values(), call.equation.ctx)
+        return core.jaxpr_as_fun(remembered(body.program, key, lambda: jax.make_jaxpr(loop)(*avals)))(*arrays)
+
+
+def _shard_map(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    params = call.equation.params
+    copy_specs = (jax.P() if position is None else params["in_specs"][position] for position in call.copied)
+    mapped = jax.shard_map(
+        lambda *shards: tuple(call.bodies[0].run(*shards)),
+        mesh=params["mesh"],
+        in_specs=(*copy_specs, *params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    return list(mapped(*copies, *operands))
+
+
+def _custom_derivative(call: Call, _: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """Keeps JAX's own wiring of the rules, and with it their constants, symbolic zeros and unperturbed arguments."""
+    equation = call.equation
+    params = dict(equation.primitive.get_bind_params(equation.params))
+    function, forward, *backward = params.pop("subfuns")
+    subfuns = (
+        linear_util.wrap_init(lambda *xs: call.bodies[0].run(*xs), debug_info=function.debug_info),
+        _autocast_rule(call.caster, forward, takes_operands=True),
+        *(_autocast_rule(call.caster, rule, takes_operands=False) for rule in backward),
+    )
+    with equation.ctx.manager:
+        return list(equation.primitive.bind(*operands, subfuns=subfuns, **params))
+
+
+def _autocast_rule(caster: Caster, rule: Any, *, takes_operands: bool) -> Any:
+    def autocast_rule(*args: Any) -> Any:
+        operands = [arg for arg in args if not isinstance(arg, bool)] if takes_operands else []
+        return caster.call(lambda: rule.call_wrapped(*args), operands)
+
+    return linear_util.wrap_init(autocast_rule, debug_info=rule.debug_info)
+
+
+def _custom_vmap(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    caster, rule = call.caster, call.equation.params["rule"]
+    return _with_new_bodies(call, copies, operands, rule=lambda *args: caster.call(lambda: rule(*args)))
+
+
+def _linear_call(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    caster, thunk = call.caster, call.equation.params["transpose_thunk"]
+
+    @functools.cache
+    def transpose_thunk() -> tuple[Any, Any]:
+        program, consts = thunk()
+        return _autocast_program(caster, program), consts
+
+    return _with_new_bodies(call, copies, operands, transpose_thunk=transpose_thunk)
+
+
+def _optimized_remat(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    caster, thunk = call.caster, call.equation.params["fun_jaxpr_thunk"]
+
+    @functools.cache
+    def fun_jaxpr_thunk() -> tuple[Any, Any]:
+        return jaxprs.open_up(_autocast_program(caster, core.ClosedJaxpr(*thunk())))
+
+    return _with_new_bodies(call, copies, operands, fun_jaxpr_thunk=fun_jaxpr_thunk)
+
+
+def _autocast_program(caster: Caster, program: Any) -> Any:
+    run = core.jaxpr_as_fun(program)
+    return jax.make_jaxpr(lambda *xs: caster.call(lambda: run(*xs)))(*program.in_avals)
+
+
+REBUILDERS: dict[str, Callable[[Call, Sequence[Any], Sequence[Any]], list[Any]]] = {
+    "scan": _scan,
+    "while": _while,
+    "shard_map": _shard_map,
+    "custom_jvp_call": _custom_derivative,
+    "custom_vjp_call": _custom_derivative,
+    "custom_vmap_call": _custom_vmap,
+    "linear_call": _linear_call,
+    "remat_opt": _optimized_remat,
+}

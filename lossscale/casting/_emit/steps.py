@@ -1,0 +1,95 @@
+"""A program after its dtypes are chosen: values, the steps between them, and running those."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lossscale._jax import jaxprs
+
+
+class Backward(enum.Enum):
+    """How the backward pass gets a step's results, where it recomputes at all."""
+
+    IDENTITY = enum.auto()  # it gives its first operand another derivative, and only that needs the others
+    LINEAR = enum.auto()  # recomputed, and its own derivative keeps no floating operand
+    RECOMPUTED = enum.auto()
+    SAVED = enum.auto()
+    SAVED_AS_BITS = enum.auto()  # for scaled values, which have no derivative
+    SAVED_EXCEPT_ON_TPU = enum.auto()  # a TPU computes a matmul's operand inside that matmul, at no cost
+    LEFT_TO_XLA = enum.auto()  # part of an attention that XLA fuses better without a checkpoint
+    OWN_RULES = enum.auto()  # it has effects, a derivative rule or an unknown cost, so it is in no checkpoint
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """An input, a constant or a step's result.
+
+    Attributes:
+        traced_dtype: The type that the original program gave it.
+        dtype: The type that it has now.
+        is_constant: It is a scalar known while tracing.
+        array: The value itself, once known.
+        producer: The step that makes it.
+        has_many_uses: Its gradient is a sum of too many terms to add up in half precision.
+        ends_layer: It is an activation that passes from one layer to the next.
+        casts: Copies in other types and formats, so that each is made once.
+        narrow_copy: Gives its parts in a format by a cheaper way than narrowing it here. They have no derivative.
+    """
+
+    traced_dtype: Any
+    dtype: Any
+    is_constant: bool = False
+    array: Any = None
+    producer: "Step | None" = None
+    has_many_uses: bool = False
+    ends_layer: bool = False
+    casts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    narrow_copy: "Callable[[Any], Sequence[Value]] | None" = None
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.dtype != self.traced_dtype
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Step:
+    """One operation.
+
+    Attributes:
+        operation: Maps the input arrays to a list of output arrays.
+        key: Equal for steps whose operations are the same.
+        source: The source line and scopes that the operation had.
+        spoils_checkpoint: Recomputation does not pay in its layer.
+    """
+
+    operation: Callable[..., Sequence[Any]]
+    key: Hashable
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    source: Any
+    backward: Backward
+    spoils_checkpoint: bool = False
+
+
+def run_in_order(steps: Sequence[Step]) -> None:
+    for step in steps:
+        with jaxprs.source_context(step.source):
+            results = step.operation(*(value.array for value in step.inputs))
+        for value, array in zip(step.outputs, results, strict=True):
+            value.array = array
+
+
+def structure(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> Hashable:
+    """Equal for runs of steps that compute the same function of their inputs."""
+    numbers = {value: i for i, value in enumerate([*inputs, *(x for step in steps for x in step.outputs)])}
+
+    def name(value: Value) -> Hashable:
+        if value in numbers:
+            return numbers[value]
+        return (value.dtype, np.asarray(value.array).tobytes()) if value.is_constant else (id(value.array),)
+
+    described = [(step.key, step.backward, *map(name, step.inputs)) for step in steps]
+    return (len(inputs), *described, tuple(map(name, outputs)))

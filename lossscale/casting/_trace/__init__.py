@@ -1,0 +1,1 @@
+"""Tracing: which module, line and selectors each equation belongs to."""

@@ -1,0 +1,115 @@
+"""What the tracker needs from each module library: linen, NNX, Equinox, Haiku and Keras."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lossscale.casting._trace.hooks import Hookable, ScopeOpener, methods_of_subclasses
+from lossscale.casting._trace.scopes import ModuleCall, Naming
+
+
+class Adapter:
+    """A library is reached through its own interceptor or, where it has none, by hooking its classes."""
+
+    library: str
+
+    @property
+    def is_imported(self) -> bool:
+        return self.library in sys.modules
+
+    @property
+    def package(self) -> Any:
+        return sys.modules[self.library]
+
+    def owns(self, value: Any) -> bool:
+        """Whether `value` is one of the library's modules."""
+        return isinstance(value, self.package.Module)
+
+    def describe(self, module: Any) -> ModuleCall | None:
+        """A call of `module`, or None if its path is wherever it sits in the autocast function's operands."""
+        return None
+
+    def intercept(self, scope_of: ScopeOpener) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the library's interceptor runs each module's methods inside `scope_of(module)`."""
+        return contextlib.nullcontext()
+
+    def methods_to_hook(self) -> Iterator[Hookable]:
+        return iter(())
+
+
+class Linen(Adapter):
+    """Flax linen, whose modules know their own paths."""
+
+    library = "flax.linen"
+
+    def describe(self, module: Any) -> ModuleCall:
+        path = "/".join(module.path)
+        name = "" if path else module.name or type(module).__name__
+        return ModuleCall(type(module), Naming.APPLY, path, name, alias=path)
+
+    def intercept(self, scope_of: ScopeOpener) -> contextlib.AbstractContextManager[Any]:
+        def interceptor(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            is_bound = context.module.scope is not None
+            with scope_of(context.module) if is_bound else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        return self.package.intercept_methods(interceptor)
+
+
+class Nnx(Adapter):
+    """Flax NNX, whose modules are named by where they sit in the call's operands."""
+
+    library = "flax.nnx"
+
+    def methods_to_hook(self) -> Iterator[Hookable]:
+        return methods_of_subclasses(self.package.Module)
+
+
+class Equinox(Adapter):
+    """Equinox, whose modules are named by where they sit in the call's operands."""
+
+    library = "equinox"
+
+    def methods_to_hook(self) -> Iterator[Hookable]:
+        return (entry for entry in methods_of_subclasses(self.package.Module) if not _is_machinery(entry[0]))
+
+
+def _is_machinery(module_class: type) -> bool:
+    """Equinox's transformations are modules too, but no part of a model."""
+    package, _, subpackage = module_class.__module__.partition(".")
+    return package == "equinox" and not subpackage.startswith("nn")
+
+
+class Haiku(Adapter):
+    """Haiku, which opens a scope with each module's name itself."""
+
+    library = "haiku"
+
+    def describe(self, module: Any) -> ModuleCall:
+        return ModuleCall(type(module), Naming.CALLER, "", alias=module.module_name)
+
+    def intercept(self, scope_of: ScopeOpener) -> contextlib.AbstractContextManager[Any]:
+        def interceptor(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            is_built = context.method_name != "__init__" and hasattr(context.module, "module_name")
+            with scope_of(context.module) if is_built else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        return self.package.intercept_methods(interceptor)
+
+
+class Keras(Adapter):
+    """Keras 3, all of whose layers are called through one base class."""
+
+    library = "keras"
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, self.package.layers.Layer)
+
+    def describe(self, module: Any) -> ModuleCall:
+        # Keras follows with a scope of the layer's name, unless the call is stateless.
+        return ModuleCall(type(module), Naming.CALLER, "", module.name, alias=getattr(module, "path", None) or "")
+
+    def methods_to_hook(self) -> Iterator[Hookable]:
+        layer = self.package.layers.Layer
+        return ((layer, name, vars(layer)[name]) for name in ("__call__", "stateless_call") if name in vars(layer))
