@@ -5,11 +5,12 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import lossscale as ls
-from tests.helpers import all_equations, normal, operand_dtypes, relative_error
+from tests.helpers import all_equations, both_halves, matmul_dtypes, normal, operand_dtypes, relative_error
 
 W, X = normal(0, 128, 128) / 12, normal(1, 128, 128)
 
@@ -102,3 +103,108 @@ def test_it_does_nothing_outside_autocast_or_in_full_precision():
 def test_it_warns_where_a_selector_comes_too_late():
     with pytest.warns(UserWarning, match="was traced in float16"):
         jax.eval_shape(ls.autocast(jax.named_scope("outer")(shared), deny="outer"), X)
+
+
+def refuses_float32(x):
+    if x.dtype == jnp.float32:
+        raise NotImplementedError("Q must be fp16 or bf16, got float32")
+    return x @ x.T
+
+
+class Picky(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        with jax.named_scope("kernel"):
+            x = ls.half_precision(otherwise="bfloat16")(refuses_float32)(x)
+        return nn.Dense(3)(x)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "float16 float16"),
+        ({"deny": "kernel"}, "bfloat16 float16"),
+        ({"enabled": False}, "bfloat16 float32"),
+        ({"level": "O0"}, "bfloat16 float32"),
+    ],
+)
+def test_otherwise_is_used_wherever_autocast_does_not_narrow(settings, expected):
+    params = jax.eval_shape(Picky().init, jax.random.key(0), X)
+    program = jax.make_jaxpr(ls.autocast(Picky().apply, **settings))(params, X)
+    assert (matmul_dtypes(program.jaxpr), program.out_avals[0].dtype) == (expected.split(), jnp.float32)
+
+
+def test_a_refusal_of_float32_names_otherwise():
+    with pytest.raises(NotImplementedError, match=r"half_precision\(otherwise=jnp.bfloat16\)"):
+        ls.half_precision(refuses_float32)(X)
+
+
+@pytest.mark.parametrize("otherwise", [jnp.float32, "int8", "fast", 16])
+def test_otherwise_must_be_a_half_type(otherwise):
+    with pytest.raises(ValueError, match=r"otherwise must be jnp\.bfloat16"):
+        ls.half_precision(otherwise=otherwise)
+
+
+@pytest.mark.parametrize(
+    ("half", "fill"), [("float16", -1e9), ("float16", -65504), ("bfloat16", jnp.finfo("float32").min)]
+)
+def test_a_finite_mask_stays_finite_and_still_masks(half, fill):
+    @ls.half_precision
+    def attend(q, bias):
+        return jax.nn.softmax(q @ q.T - 100 + bias + bias)
+
+    q, bias = X[:3, :4], jnp.zeros((3, 3)).at[0].set(fill).at[1, 2].set(fill)
+    weights = jax.jit(ls.autocast(attend, f"mixed_{half}"))(q, bias)
+    assert jnp.isfinite(weights).all()
+    assert weights[1, 2] == 0
+
+
+def test_the_cast_changes_only_masks_and_passes_every_gradient():
+    identity = ls.half_precision(lambda x: x, otherwise=jnp.float16)
+    values, pull_back = jax.vjp(identity, jnp.array([-jnp.inf, -1e9, -49152, 0.5, 1e9, jnp.inf]))
+    assert values.tolist() == [-jnp.inf, -16376, -49152, 0.5, jnp.inf, jnp.inf]
+    assert pull_back(jnp.ones(6))[0].tolist() == [1] * 6
+
+
+@pytest.mark.parametrize("scale", [1 / np.sqrt(64), np.float32(0.125)])
+def test_a_numpy_scalar_stays_a_setting(scale):
+    scaled = ls.autocast(lambda q: ls.half_precision(lambda q, s: (q * s) @ q * float(s))(q, scale))
+    assert jax.jit(scaled)(jnp.eye(2))[0, 0] == 1 / 64
+    assert operand_dtypes(scaled, jnp.eye(2)) == ["float16"]
+
+
+@both_halves
+@pytest.mark.parametrize("bias_dtype", ["bfloat16", "float32"])
+def test_results_have_the_types_that_the_unmarked_function_gives(half, bias_dtype):
+    def attend(q, bias):
+        logits = q @ q.T + bias
+        return logits, logits.astype(q.dtype) @ q, logits.astype(jnp.float32).sum(), logits.argmax()
+
+    args = X.astype(jnp.bfloat16), X.astype(bias_dtype)
+    marked = ls.autocast(ls.half_precision(attend), f"mixed_{half}")
+    assert jax.eval_shape(marked, *args) == jax.eval_shape(attend, *args)
+
+
+CPU_LACKS_FLOAT16_ATTENTION = pytest.mark.xfail(
+    jax.__version_info__ < (0, 12), reason="JAX asks for F16_F16_F32, which its CPU back end refuses"
+)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, marks=CPU_LACKS_FLOAT16_ATTENTION),
+        {"policy": "mixed_bfloat16"},
+        {"policy": "mixed_float8"},
+        {"scaling": "per_tensor"},
+        {"policy": "float32"},
+    ],
+)
+@pytest.mark.sampled(2)
+def test_the_manuals_attention_runs_under_every_policy(settings):
+    def loss_fn(q):
+        return (ls.half_precision(jax.nn.dot_product_attention)(q, q, q) ** 2).sum()
+
+    q = normal(2, 2, 5, 2, 8)
+    actual = jax.jit(jax.value_and_grad(ls.autocast(loss_fn, **settings)))(q)
+    assert relative_error(actual[1], jax.grad(loss_fn)(q)) < 0.03
