@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import html
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from lossscale._jax import frames, primitives
-from lossscale._util import paths
+from lossscale._util import paths, tables
 from lossscale._util.checks import check_callable
 from lossscale._util.nnx_graph import is_node
 from lossscale._util.trees import is_narrow, take_leaves
@@ -74,16 +73,14 @@ class Explanation:
         return "\n".join([*lines, self._summary()])
 
     def _repr_html_(self) -> str:
-        def cell(tag: str, index: int, text: str) -> str:
-            style = f"padding:2px 10px;text-align:{'right' if index in _RIGHT_ALIGNED else 'left'}"
-            return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
-
         rows = (
-            "".join(cell("td" if number else "th", index, text) for index, text in enumerate(row))
-            for number, row in enumerate(self._table())
+            [
+                tables.Cell(text, "" if column in _RIGHT_ALIGNED else tables.LEFT, is_heading=row is _HEADER)
+                for column, text in enumerate(row)
+            ]
+            for row in self._table()
         )
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table><p><b>{self._summary()}</b></p></div>'
+        return tables.block(tables.table(rows), tables.paragraph(self._summary(), "b"))
 
 
 def explain(fn: Callable[..., Any], *args: Any, policy: str | Policy = "mixed_float16", **settings: Any) -> Explanation:

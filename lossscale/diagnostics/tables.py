@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
-import html
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lossscale._util import paths
+from lossscale._util import paths, tables
+from lossscale._util.tables import LEFT, Cell
 from lossscale.diagnostics.comparison import percent
 
 _COLUMNS = ("largest", "flushed", "subnormal", "overflow")
@@ -18,7 +19,9 @@ _LEGEND = (
     "Shares are of the non-zero values held in half precision; a dash means that all stay in float32.",
     "The error is that of the gradient of a module's own parameters.",
 )
-_BAD, _DOUBTFUL = "rgba(213,60,40,.35)", "rgba(230,159,0,.35)"  # translucent, to suit light and dark themes
+# Translucent, to suit light and dark themes.
+_BAD, _DOUBTFUL = "background:rgba(213,60,40,.35)", "background:rgba(230,159,0,.35)"
+_DIVIDER = "border-left:1px solid #888;"
 
 
 class _Row(NamedTuple):
@@ -68,32 +71,28 @@ class Table:
         return "\n".join([*lines, "", *_LEGEND, *folding])
 
     def as_html(self) -> str:
-        left, divider = "text-align:left;", "border-left:1px solid #888;"
-
-        def figures(values: Any) -> str:
+        def figures(values: Any) -> list[Cell]:
             flushed, overflowed = (values.flushed >= 0.01, values.overflowed > 0) if values else (False, False)
-            styles = (divider, f"background:{_DOUBTFUL}" * flushed, "", f"background:{_BAD}" * overflowed)
-            return "".join(map(_html_cell, _cells(values), styles))
+            return [*map(Cell, _cells(values), (_DIVIDER, _DOUBTFUL * flushed, "", _BAD * overflowed))]
 
-        def line(row: _Row) -> str:
-            name = _html_cell(row.name, left + "font-family:monospace;white-space:nowrap")
-            error = _html_cell(error_cell(row.error), divider + f"background:{_BAD}" * self._is_inaccurate(row))
-            return f"<tr>{name}{figures(row.forward)}{figures(row.backward)}{error}</tr>"
+        def line(row: _Row) -> list[Cell]:
+            name = Cell(row.name, LEFT + "font-family:monospace;white-space:nowrap")
+            error = Cell(error_cell(row.error), _DIVIDER + _BAD * self._is_inaccurate(row))
+            return [name, *figures(row.forward), *figures(row.backward), error]
 
-        columns = "".join(_html_cell(name, divider * (index == 0), "th") for index, name in enumerate(_COLUMNS))
-        passes = "".join(_html_cell(name, f"{divider}text-align:center", "th", 4) for name in ("forward", "backward"))
-        head = (
-            f"<tr>{_html_cell('', tag='th')}{passes}{_html_cell('gradient', divider, 'th')}</tr>"
-            f"<tr>{_html_cell('module', left, 'th')}{columns * 2}{_html_cell('error', divider, 'th')}</tr>"
-        )
-        rows = "".join(line(self._row([path])) for path in self._modules())
-        facts = "".join(f"<tr>{_html_cell(x, left, 'th')}{_html_cell(y, left)}</tr>" for x, y in self.facts.items())
-        # The classes keep Jupyter from reading dollar signs in a name as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.advice)}</b></p><table>{facts}</table>'
-            '<div style="max-height:32em;overflow:auto;margin-top:1em"><table style="border-collapse:collapse">'
-            f"<thead>{head}</thead><tbody>{rows}</tbody></table></div>"
-            f"<p><small>{html.escape(' '.join(_LEGEND))}</small></p></div>"
+        heading = functools.partial(Cell, is_heading=True)
+        passes = [heading(name, _DIVIDER + "text-align:center", len(_COLUMNS)) for name in ("forward", "backward")]
+        columns = [heading(name, _DIVIDER * (index == 0)) for index, name in enumerate(_COLUMNS)]
+        rows = [
+            [heading(""), *passes, heading("gradient", _DIVIDER)],
+            [heading("module", LEFT), *columns, *columns, heading("error", _DIVIDER)],
+            *(line(self._row([path])) for path in self._modules()),
+        ]
+        return tables.block(
+            tables.paragraph(self.advice, "b"),
+            tables.table([heading(label, LEFT), Cell(fact, LEFT)] for label, fact in self.facts.items()),
+            tables.table(rows, scrolls=True),
+            tables.paragraph(" ".join(_LEGEND), "small"),
         )
 
     def _modules(self) -> list[str]:
@@ -123,10 +122,6 @@ class Table:
         return _Severity(max((x.overflowed for x in passes), default=0), error, underflow)
 
 
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
-
-
 def _worst(ranges: Sequence[Any]) -> Any:
     """Each figure's largest, over the modules that hold half precision if any does."""
     counted = [values for values in ranges if values.dtype != "float32"] or ranges
@@ -149,7 +144,3 @@ def error_cell(error: float | None) -> str:
     if error is None:
         return ""
     return percent(error) if math.isfinite(error) else "inf"
-
-
-def _html_cell(text: str, style: str = "", tag: str = "td", span: int = 1) -> str:
-    return f'<{tag} colspan="{span}" style="padding:2px 10px;text-align:right;{style}">{html.escape(text)}</{tag}>'
