@@ -11,7 +11,7 @@ from flax import nnx
 from matplotlib import pyplot
 
 import lossscale as ls
-from lossscale.diagnostics import culprits
+from lossscale.diagnostics._search import culprits
 from tests import zoo
 from tests.helpers import both_halves, normal, operand_dtypes, relative_error
 

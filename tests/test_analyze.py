@@ -1,6 +1,7 @@
 import functools
 import inspect
 import math
+import pickle
 import sys
 
 import equinox as eqx
@@ -15,7 +16,7 @@ from matplotlib import pyplot
 
 import lossscale as ls
 from tests import zoo
-from tests.helpers import assert_same_bits, normal, operand_dtypes
+from tests.helpers import ROOT, assert_same_bits, normal, operand_dtypes
 
 pytestmark = pytest.mark.sampled(1)
 
@@ -328,3 +329,9 @@ def test_bad_arguments():
         ls.analyze(lambda w: w @ w.T, X)
     with pytest.raises(ValueError, match="loss_scale must be"):
         ls.analyze(jnp.sum, X, loss_scale=0)
+
+
+def test_reports_pickled_by_release_0_2_print_as_they_did():
+    saved = pickle.loads((ROOT / "tests" / "frozen" / "report_v2" / "reports.pickle").read_bytes())
+    assert [str(report) for report, _ in saved] == [text for _, text in saved]
+    assert [report.is_accurate for report, _ in saved] == [False, False]

@@ -1,1 +1,9 @@
 """Why half precision failed and what to do about it: `analyze` and `History`."""
+
+import sys
+
+from lossscale.diagnostics import comparison, report
+
+# A report that release 0.2.0 pickled looks for `Distance` and `Findings` under these names.
+sys.modules[f"{__name__}.summaries"] = comparison
+sys.modules[f"{__name__}.remedies"] = report

@@ -12,14 +12,14 @@ from lossscale._util.trees import PyTree, has_tracer
 from lossscale.casting.policy import Float8Policy, Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
-from lossscale.diagnostics import repair
-from lossscale.diagnostics.comparison import Tolerance, Yardstick
-from lossscale.diagnostics.distortion import find_distortion
-from lossscale.diagnostics.programs import GradientProgram, Subject
-from lossscale.diagnostics.remedies import Findings, find_remedies
-from lossscale.diagnostics.replay import Site
-from lossscale.diagnostics.report import Cause, NonFinite, Phase, Report
-from lossscale.diagnostics.survey import Origin, Survey
+from lossscale.diagnostics._measure.programs import GradientProgram, Subject
+from lossscale.diagnostics._measure.replay import Site
+from lossscale.diagnostics._measure.survey import Origin, Survey
+from lossscale.diagnostics._measure.yardstick import Yardstick
+from lossscale.diagnostics._search import remedies
+from lossscale.diagnostics._search.distortion import find_distortion
+from lossscale.diagnostics.comparison import Tolerance
+from lossscale.diagnostics.report import Cause, Findings, NonFinite, Phase, Report
 from lossscale.finite import nonfinite_paths
 from lossscale.scalers import DEFAULT_INIT_SCALE, scale_setting
 from lossscale.state import get_scaler, on_host
@@ -89,14 +89,14 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
     loss_program, gradient_program = subject.loss_program(quiet=False), subject.gradient_program(locate=True)
     forward = Survey.of_loss(loss_program, widened=True)
     backward = Survey.of_gradient(gradient_program, scale, widened=True)
-    suggested_scale = 1.0 if settings.scales_each_tensor else repair.suggest_scale(backward.tallies.values())
+    suggested_scale = 1.0 if settings.scales_each_tensor else remedies.suggest_scale(backward.tallies.values())
 
     yardstick = Yardstick(subject.in_float32().gradient_program(), tolerance)
     errors = yardstick.measure(gradient_program.run(scale))
     found = _forward_finding(subject, loss_program, forward, math.isfinite(errors.loss))
     found = found or _backward_finding(subject, gradient_program, backward, scale, math.isfinite(errors.gradient))
     needs_deny = forward.overflows or (found and found.phase == "forward" and found.cause == "rounding")
-    denied = repair.suggest_deny(subject, forward) if needs_deny else []
+    denied = remedies.suggest_deny(subject, forward) if needs_deny else []
 
     findings, distortion = Findings(), None
     fails_in_float32 = found and found.cause in ("input", "float32")
@@ -110,7 +110,7 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
         if denied or distortion or trial_scale != scale:
             program = subject.denying(denied).gradient_program() if denied else gradient_program
             trial_errors = yardstick.measure(program.run(trial_scale))
-        findings = find_remedies(subject, forward, yardstick, trial_scale, trial_errors, denied)
+        findings = remedies.find_remedies(subject, forward, yardstick, trial_scale, trial_errors, denied)
 
     modules = set(forward.tallies)
     return Report.of(
@@ -122,8 +122,8 @@ def _report(subject: Subject, scale: float, tolerance: Tolerance) -> Report:
         first_nonfinite=found,
         distortion=distortion,
         suggested_scale=suggested_scale,
-        suggested_deny=[*settings.lists.deny, *repair.condensed([*(denied or ()), *findings.culprits], modules)],
-        _findings=dataclasses.replace(findings, culprits=repair.condensed([*findings.culprits], modules)),
+        suggested_deny=[*settings.lists.deny, *remedies.condensed([*(denied or ()), *findings.culprits], modules)],
+        _findings=dataclasses.replace(findings, culprits=remedies.condensed([*findings.culprits], modules)),
         _precision="float8" if isinstance(settings.policy, Float8Policy) else settings.policy.compute_dtype.name,
         _scales_each_tensor=settings.scales_each_tensor,
         _deny_repairs=bool(denied),

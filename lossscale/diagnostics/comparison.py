@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,15 +11,10 @@ import jax.numpy as jnp
 from lossscale._util.checks import real_setting
 from lossscale.casting.policy import Float8Policy
 from lossscale.casting.settings import Settings
-from lossscale.diagnostics.cancellation import cancelled_sizes
-from lossscale.diagnostics.programs import GradientProgram, Outcome
-from lossscale.diagnostics.summaries import Distance, distance
 
 # One parameter's gradient may be this many times a given tolerance off, up to a limit.
 _PARAMETER_FACTOR = 4
 _PARAMETER_LIMIT = 0.7
-# A gradient that moves this much when only float32's roundings change is zero in truth, as a bias before a norm's is.
-_FLOAT32_NOISE = 0.003
 # What a changed integer, or a non-finite value, counts as in multiples of the tolerance.
 _CHANGED_INTEGER, _NON_FINITE = 16.0, 1e6
 
@@ -52,6 +46,28 @@ def _default_tolerance(settings: Settings) -> Tolerance:
     if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes:
         return Tolerance(loss=0.02, gradient=0.15, parameter=0.3)
     return Tolerance(loss=0.005, gradient=0.05, parameter=0.2)
+
+
+class Distance(NamedTuple):
+    """How far an array is from the exact one.
+
+    Attributes:
+        difference: The L2 norm of their difference.
+        norm: That of the exact array's finite values.
+        changed: How many values differ.
+        is_whole: The exact array holds only whole numbers, in the range where float32 has them all.
+    """
+
+    difference: float
+    norm: float
+    changed: int = 0
+    is_whole: bool = False
+
+    @property
+    def error(self) -> float:
+        if self.difference == 0:
+            return 0.0
+        return self.difference / self.norm if self.norm and math.isfinite(self.difference) else math.inf
 
 
 class Change(NamedTuple):
@@ -115,65 +131,10 @@ class Errors:
         for path, apart in self.parameters.items():
             path = path.removeprefix("params/")
             members[path.rpartition("/")[0] or path].append(apart)
-        return {module: _joint_error(distances) for module, distances in members.items()}
+        return {module: joint_error(distances) for module, distances in members.items()}
 
 
-class Yardstick:
-    """The float32 run, against which others are measured."""
-
-    def __init__(self, program: GradientProgram, tolerance: Tolerance, scale: float = 1.0) -> None:
-        self.program, self.tolerance, self.scale = program, tolerance, scale
-        self.exact = program.run(scale)
-
-    def measure(self, outcome: Outcome) -> Errors:
-        grads = {path: distance(outcome.grads[path], exact) for path, exact in self.exact.grads.items()}
-        changes = {path: self._change(path, outcome.aux[path]) for path in self.exact.aux}
-        loss = distance(outcome.loss, self.exact.loss)
-        is_beyond = self.tolerance.loss < loss.error
-        return Errors(
-            self.tolerance,
-            loss=loss.error,
-            judged_loss=_error_beside(loss, self._cancelled.loss) if is_beyond else loss.error,
-            gradient=_joint_error(grads.values()),
-            parameters={path: apart for path, apart in grads.items() if not self._is_zero_in_truth(path, apart)},
-            aux={path: change for path, change in changes.items() if change},
-        )
-
-    def _is_zero_in_truth(self, path: str, apart: Distance) -> bool:
-        return apart.norm == 0 or (apart.error > self.tolerance.gradient and path in self._noisy_paths)
-
-    @functools.cached_property
-    def _noisy_paths(self) -> set[str]:
-        # A scale that is no power of two changes every rounding of the backward pass, and nothing else.
-        again = self.program.run(self.scale * 0.7).grads
-        return {path for path, exact in self.exact.grads.items() if distance(again[path], exact).error > _FLOAT32_NOISE}
-
-    @functools.cached_property
-    def _cancelled(self) -> Outcome:
-        return cancelled_sizes(self.program)
-
-    def _change(self, path: str, value: Any) -> Change | None:
-        exact = self.exact.aux[path]
-        apart, size = distance(value, exact), jnp.size(exact)
-        if not apart.changed:
-            return None
-        is_integer = not jnp.issubdtype(exact.dtype, jnp.inexact) or (apart.is_whole and apart.norm > 0)
-        matters = is_integer or not self._is_ordinary_rounding(path, apart, size)
-        return Change(apart.changed, size, apart.error, is_integer) if matters else None
-
-    def _is_ordinary_rounding(self, path: str, apart: Distance, size: int) -> bool:
-        # Such as the mean of a normalised value, where both runs give only their own rounding error.
-        is_zero_in_truth = apart.error > 100 and apart.difference < 0.01 * math.sqrt(size)
-        if apart.error <= self.tolerance.gradient or is_zero_in_truth:
-            return True
-        return size == 1 and _error_beside(apart, self._cancelled.aux[path]) <= self.tolerance.gradient
-
-
-def _error_beside(apart: Distance, cancelled: float) -> float:
-    return apart._replace(norm=max(apart.norm, cancelled)).error
-
-
-def _joint_error(distances: Iterable[Distance]) -> float:
+def joint_error(distances: Iterable[Distance]) -> float:
     listed = list(distances)
     return Distance(math.hypot(*(x.difference for x in listed)), math.hypot(*(x.norm for x in listed))).error
 

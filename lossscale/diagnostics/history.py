@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from lossscale._util.checks import describe
 from lossscale._util.trees import has_tracer, is_numeric
-from lossscale.diagnostics import plots
+from lossscale.diagnostics._show import plots
 from lossscale.scalers import readable
 from lossscale.state import Stats, on_host, stats
 

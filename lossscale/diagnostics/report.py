@@ -1,19 +1,18 @@
-"""What `analyze` returns."""
+"""What `analyze` returns, and the sentence of advice that it opens with."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from lossscale.casting._trace.scopes import Selector
-from lossscale.diagnostics import plots, tables
-from lossscale.diagnostics.advice import advise, place_of
+from lossscale.diagnostics._measure.summaries import EXPONENTS, Limits, Tally
+from lossscale.diagnostics._show import plots, tables
 from lossscale.diagnostics.comparison import Change, Errors, describe_change, percent
 from lossscale.diagnostics.distortion import Distortion
-from lossscale.diagnostics.remedies import Findings
-from lossscale.diagnostics.summaries import EXPONENTS, Limits, Tally
 from lossscale.scalers import readable
 
 if TYPE_CHECKING:
@@ -23,6 +22,9 @@ Phase = Literal["forward", "backward"]
 Cause = Literal["overflow", "input", "float32", "rounding"]
 
 _LISTED_CHANGES = 3
+# The share of flushed gradient values from which the advice mentions underflow.
+_NOTABLE_SHARE = 0.01
+_NAMED_PLACES = 3
 
 
 class NonFinite(NamedTuple):
@@ -60,6 +62,23 @@ class ValueRange(NamedTuple):
     flushed: float
     subnormal: float
     overflowed: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What is left once the forward pass is finite and the scale is the suggested one.
+
+    Attributes:
+        damage: The largest error in words, if it is beyond tolerance.
+        culprits: The places to deny.
+        is_cured: With those denied, the run is within tolerance.
+        alternative: Other settings that are within tolerance with no place denied.
+    """
+
+    damage: str = ""
+    culprits: Sequence[str] = ()
+    is_cured: bool = False
+    alternative: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -121,7 +140,7 @@ class Report:
     @property
     def advice(self) -> str:
         """The verdict in one sentence: what went wrong, and what to do."""
-        return advise(self)
+        return _advise(self)
 
     @property
     def is_accurate(self) -> bool:
@@ -154,7 +173,7 @@ class Report:
 
     def _table(self) -> tables.Table:
         found, tolerance = self.first_nonfinite, self._errors.tolerance
-        place = f"{found.phase} pass, {place_of(found.path)}, {found.primitive} at {found.source}" if found else "none"
+        place = f"{found.phase} pass, {_place_of(found.path)}, {found.primitive} at {found.source}" if found else "none"
         changes = [describe_change(*item) for item in self.changed_aux.items()]
         changes[_LISTED_CHANGES:] = ["more are in .changed_aux"] * (len(changes) > _LISTED_CHANGES)
         judged = self._errors.judged_loss
@@ -184,3 +203,101 @@ def _ranges(tallies: Mapping[str, Tally], scale: float) -> dict[str, ValueRange]
         )
         for path, tally in tallies.items()
     }
+
+
+def _advise(report: Report) -> str:
+    if report.first_nonfinite:
+        return _on_nonfinite(report, report.first_nonfinite)
+    if rule := report.distortion:
+        call = f", called at {os.path.basename(rule.call)}," * (rule.call != rule.source)
+        return (
+            f"The backward rule at {rule.source}{call} is not linear, so a loss scale of {readable(rule.loss_scale)} "
+            f"moves a gradient by {percent(rule.error)}: use scaling='per_tensor' or bfloat16, which need no loss "
+            "scale, or move that step into the optimizer."
+        )
+    if report._findings.culprits:
+        return _on_culprits(report)
+    return _on_accurate(report) if report.is_accurate else _on_inaccurate(report)
+
+
+def _place_of(path: str) -> str:
+    return f"in {path}" if path else "at the top level"
+
+
+def _on_nonfinite(report: Report, found: NonFinite) -> str:
+    where, scale = _place_of(found.path), readable(report.suggested_scale)
+    if found.cause == "input":
+        holders = ", ".join(found.inputs[:3]) or "an array that the function closes over"
+        only_params = found.inputs and all(name.startswith("params") for name in found.inputs)
+        remedy = "restore the last finite checkpoint" if only_params else "clean or drop this batch"
+        return f"Non-finite input in {holders}: {remedy}, since no scale or dtype can help."
+    if found.cause == "float32":
+        return (
+            f"The {found.phase} pass is non-finite in float32 too, {where}: guard that line's input, "
+            "as with an epsilon under a sqrt or a log, since no scale or dtype can help."
+        )
+    if found.phase == "backward" and found.cause == "overflow":
+        floor = ", with min_scale as low" if report.suggested_scale < 1 else ""
+        deny = f", and {_deny(report)}" if report._findings.culprits else ""
+        return (
+            f"Backward overflow {where} at scale {readable(report.loss_scale)}: start from scale {scale}{floor}{deny}."
+        )
+    if report._deny_repairs or report._findings.culprits:
+        remedy = _deny(report)
+    else:
+        remedy = "compute that line and its inputs in float32, with full_precision() and no half dtype of its own"
+    if found.cause == "overflow":
+        return f"Forward overflow {where}, which no loss scale can cure: {remedy}{_or_else(report, 'better,')}."
+    return (
+        f"Rounding to {report._precision} makes the {found.phase} pass non-finite {where}: {remedy}{_or_else(report)}."
+    )
+
+
+def _on_culprits(report: Report) -> str:
+    findings = report._findings
+    places = ", ".join(findings.culprits[:_NAMED_PLACES]) + " and more" * (len(findings.culprits) > _NAMED_PLACES)
+    damage = findings.damage or "sums that float32 gives exactly are rounded"
+    left = "" if findings.is_cured else ", which leaves only rounding that is spread over the model"
+    return f"Because of {report._precision} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."
+
+
+def _on_accurate(report: Report) -> str:
+    if report._scales_each_tensor:
+        how = "train with no loss scale, since each tensor has a scale of its own"
+    else:
+        how = f"train from scale {readable(report.suggested_scale)}" if report._dtype == "float16" else "train as is"
+    return f"Nothing is non-finite, and {report._precision} is within tolerance of float32: {how}."
+
+
+def _on_inaccurate(report: Report) -> str:
+    findings, scale = report._findings, readable(report.suggested_scale)
+    underflow = _underflow(report)
+    if findings.is_cured:
+        problem = underflow or f"At scale {readable(report.loss_scale)} {report._errors.worst}"
+        return f"{problem}: start from scale {scale}, which brings it within tolerance of float32."
+    if findings.alternative:
+        problem = underflow or f"No few places are to blame, but {findings.damage}"
+        return f"{problem}: use {findings.alternative}, which is within tolerance of float32."
+    return (
+        f"Nothing is non-finite, and although {findings.damage or report._errors.worst}, that is rounding spread "
+        "over the model, which no short deny list cures: compare a short training run with float32's."
+    )
+
+
+def _underflow(report: Report) -> str:
+    worst = max((values.flushed for values in report.backward.values()), default=0)
+    if worst < _NOTABLE_SHARE or report._scales_each_tensor:
+        return ""
+    path, values = next(item for item in report.backward.items() if item[1].flushed >= worst / 2)
+    return (
+        f"Underflow in the backward pass, first {_place_of(path)}, where {values.flushed:.0%} of values flush to zero"
+    )
+
+
+def _deny(report: Report) -> str:
+    return f"pass deny={report.suggested_deny!r} to autocast"
+
+
+def _or_else(report: Report, opening: str = "or") -> str:
+    alternative = report._findings.alternative
+    return f"; {opening} use {alternative}, which is within tolerance and needs no list" if alternative else ""

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from lossscale._jax import primitives
 from lossscale._util.trees import is_narrow
-from lossscale.diagnostics.programs import GradientProgram
-from lossscale.diagnostics.replay import Noted, Replay, Site, is_half
-from lossscale.diagnostics.summaries import Exactness, Extremes, Limits, Tally, extremes
+from lossscale.diagnostics._measure.programs import GradientProgram
+from lossscale.diagnostics._measure.replay import Noted, Replay, Site, is_half
+from lossscale.diagnostics._measure.summaries import Exactness, Extremes, Limits, Tally, extremes
 
 
 class Suspicion(enum.IntEnum):

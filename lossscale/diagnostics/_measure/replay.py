@@ -15,7 +15,7 @@ from jax.extend import core
 from lossscale._jax import frames, jaxprs, primitives
 from lossscale._quantize import product
 from lossscale.casting._trace.regions import Region
-from lossscale.diagnostics.sharded import replay_shard_map
+from lossscale.diagnostics._measure.sharded import replay_shard_map
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
 _DEPEND_ON_DTYPE = frozenset({"bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "call_hi_primitive"})

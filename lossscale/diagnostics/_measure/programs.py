@@ -18,7 +18,7 @@ from lossscale.casting._trace.scopes import Selector
 from lossscale.casting.marks import full_precision
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import run_call
-from lossscale.diagnostics.replay import Noted, Replay
+from lossscale.diagnostics._measure.replay import Noted, Replay
 from lossscale.rollback import with_spare_states
 from lossscale.scalers import StaticLossScale
 

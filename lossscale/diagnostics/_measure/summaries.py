@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from lossscale._util.trees import widen
+from lossscale.diagnostics.comparison import Distance
 
 # Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
 EXPONENTS = np.arange(-127, 129)
@@ -74,28 +75,6 @@ def _gathered(array: jax.Array) -> jax.Array:
     """`array` replicated if its mesh is explicit, where sampling and joint reductions have no sharding rule."""
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
-
-
-class Distance(NamedTuple):
-    """How far an array is from the exact one.
-
-    Attributes:
-        difference: The L2 norm of their difference.
-        norm: That of the exact array's finite values.
-        changed: How many values differ.
-        is_whole: The exact array holds only whole numbers, in the range where float32 has them all.
-    """
-
-    difference: float
-    norm: float
-    changed: int = 0
-    is_whole: bool = False
-
-    @property
-    def error(self) -> float:
-        if self.difference == 0:
-            return 0.0
-        return self.difference / self.norm if self.norm and math.isfinite(self.difference) else math.inf
 
 
 def distance(actual: Any, exact: Any) -> Distance:

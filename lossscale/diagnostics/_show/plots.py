@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lossscale.diagnostics.summaries import EXPONENTS, Limits
+from lossscale.diagnostics._measure.summaries import EXPONENTS, Limits
 from lossscale.scalers import readable
 
 if TYPE_CHECKING:

@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeVar
 from lossscale._jax import primitives
 from lossscale._util import paths
 from lossscale.casting import selectors
-from lossscale.diagnostics.comparison import Errors, Yardstick
-from lossscale.diagnostics.programs import Subject
-from lossscale.diagnostics.replay import Site
+from lossscale.diagnostics._measure.programs import Subject
+from lossscale.diagnostics._measure.replay import Site
+from lossscale.diagnostics._measure.yardstick import Yardstick
+from lossscale.diagnostics.comparison import Errors
 
 Atom = TypeVar("Atom")
 

@@ -1,0 +1,1 @@
+"""Traces a loss function, runs it one operation at a time, and measures it against float32."""

@@ -1,0 +1,115 @@
+"""The float32 run, and how far another run is from it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from lossscale._jax import primitives
+from lossscale.diagnostics._measure.programs import GradientProgram, Outcome
+from lossscale.diagnostics._measure.replay import Noted, Replay, Site
+from lossscale.diagnostics._measure.summaries import distance
+from lossscale.diagnostics.comparison import Change, Distance, Errors, Tolerance, joint_error
+
+# A gradient that moves this much when only float32's roundings change is zero in truth, as a bias before a norm's is.
+_FLOAT32_NOISE = 0.003
+# A shorter sum is a formula, such as x² + y² - 2xy, and one that cancels is a fault.
+_FEWEST_TERMS = 16
+_ADD_UP = primitives.COPIES | {"add", "add_any", "sub", "neg", "convert_element_type"}
+
+
+class Yardstick:
+    """The float32 run, against which others are measured."""
+
+    def __init__(self, program: GradientProgram, tolerance: Tolerance, scale: float = 1.0) -> None:
+        self.program, self.tolerance, self.scale = program, tolerance, scale
+        self.exact = program.run(scale)
+
+    def measure(self, outcome: Outcome) -> Errors:
+        grads = {path: distance(outcome.grads[path], exact) for path, exact in self.exact.grads.items()}
+        changes = {path: self._change(path, outcome.aux[path]) for path in self.exact.aux}
+        loss = distance(outcome.loss, self.exact.loss)
+        is_beyond = self.tolerance.loss < loss.error
+        return Errors(
+            self.tolerance,
+            loss=loss.error,
+            judged_loss=_error_beside(loss, self._cancelled.loss) if is_beyond else loss.error,
+            gradient=joint_error(grads.values()),
+            parameters={path: apart for path, apart in grads.items() if not self._is_zero_in_truth(path, apart)},
+            aux={path: change for path, change in changes.items() if change},
+        )
+
+    def _is_zero_in_truth(self, path: str, apart: Distance) -> bool:
+        return apart.norm == 0 or (apart.error > self.tolerance.gradient and path in self._noisy_paths)
+
+    @functools.cached_property
+    def _noisy_paths(self) -> set[str]:
+        # A scale that is no power of two changes every rounding of the backward pass, and nothing else.
+        again = self.program.run(self.scale * 0.7).grads
+        return {path for path, exact in self.exact.grads.items() if distance(again[path], exact).error > _FLOAT32_NOISE}
+
+    @functools.cached_property
+    def _cancelled(self) -> Outcome:
+        return _cancelled_sizes(self.program)
+
+    def _change(self, path: str, value: Any) -> Change | None:
+        exact = self.exact.aux[path]
+        apart, size = distance(value, exact), jnp.size(exact)
+        if not apart.changed:
+            return None
+        is_integer = not jnp.issubdtype(exact.dtype, jnp.inexact) or (apart.is_whole and apart.norm > 0)
+        matters = is_integer or not self._is_ordinary_rounding(path, apart, size)
+        return Change(apart.changed, size, apart.error, is_integer) if matters else None
+
+    def _is_ordinary_rounding(self, path: str, apart: Distance, size: int) -> bool:
+        # Such as the mean of a normalised value, where both runs give only their own rounding error.
+        is_zero_in_truth = apart.error > 100 and apart.difference < 0.01 * math.sqrt(size)
+        if apart.error <= self.tolerance.gradient or is_zero_in_truth:
+            return True
+        return size == 1 and _error_beside(apart, self._cancelled.aux[path]) <= self.tolerance.gradient
+
+
+def _error_beside(apart: Distance, cancelled: float) -> float:
+    return apart._replace(norm=max(apart.norm, cancelled)).error
+
+
+class _Note(NamedTuple):
+    array: Any
+    cancelled: float = 0.0
+
+
+def _cancelled_sizes(program: GradientProgram) -> Outcome:
+    """For each result, the size that it would have if the terms that cancel had random signs. Zero for arrays.
+
+    A mean of centred advantages is zero in truth, so ordinary rounding of its terms can be any multiple of it.
+    """
+    one = jnp.float32(1)
+    results = Replay(_observe, widened=False).run(program.jaxpr, [Noted(one, _Note(one))])
+    return program.outcome_of([result.note.cancelled for result in results])
+
+
+def _observe(site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
+    is_scalar = dtype is not None and jnp.issubdtype(dtype, jnp.floating) and np.size(array) == 1
+    return _Note(array, _cancelled(site.primitive, array, operands) if site and is_scalar else 0.0)
+
+
+def _cancelled(primitive: str, result: Any, operands: Sequence[_Note]) -> float:
+    if primitive == "reduce_sum" and np.size(terms := operands[0].array) >= _FEWEST_TERMS:
+        return (float(jnp.abs(terms).sum()) - _size(result)) / math.sqrt(np.size(terms))
+    if not any(note.cancelled for note in operands):
+        return 0.0
+    if primitive in _ADD_UP or primitive == "reduce_sum":
+        return sum(note.cancelled for note in operands)
+    first, last = operands[0], operands[-1]
+    if primitive == "mul":
+        return first.cancelled * _size(last.array) + last.cancelled * _size(first.array)
+    if primitive == "div" and _size(last.array):
+        return first.cancelled / _size(last.array)
+    return 0.0
+
+
+def _size(scalar: Any) -> float:
+    return float(abs(np.asarray(scalar).item()))
