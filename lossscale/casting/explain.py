@@ -15,7 +15,7 @@ from lossscale._util.checks import check_callable
 from lossscale._util.nnx_graph import is_node
 from lossscale._util.trees import is_narrow, take_leaves
 from lossscale.casting._decide.graph import Body, Node
-from lossscale.casting.interpreter import Study
+from lossscale.casting._interpreter import Study
 from lossscale.casting.policy import Policy
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import trace_call

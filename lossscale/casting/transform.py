@@ -17,14 +17,13 @@ from lossscale._util.nnx_graph import Carrier, is_node
 from lossscale._util.trees import PyTree, Remainder, is_inexact, path_name, take_leaves, trace
 from lossscale._util.types import Arguments, Result
 from lossscale.casting import _notices, marks
+from lossscale.casting._interpreter import Interpreter, Study
 from lossscale.casting._trace import scopes
 from lossscale.casting._trace.regions import Region
 from lossscale.casting._trace.tracker import ModuleTracker, remove_stamps
-from lossscale.casting.interpreter import Interpreter, Study
-from lossscale.casting.levels import LEVELS, Rules
 from lossscale.casting.policy import Policy, is_statistic_path
 from lossscale.casting.selectors import Overrides, Selectors
-from lossscale.casting.settings import Settings
+from lossscale.casting.settings import LEVELS, Rules, Settings
 
 
 def autocast(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lossscale.casting.levels import LEVELS
 from lossscale.casting.policy import Policy, get_policy
+from lossscale.casting.settings import LEVELS
 from lossscale.config import fields
 from lossscale.config.fields import IGNORED, ConfigError, Field, Parser, integer, number, one_of, switch
 from lossscale.scalers import DEFAULT_MAX_SCALE, LARGEST_SCALE, SMALLEST_SCALE

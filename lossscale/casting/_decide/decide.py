@@ -15,8 +15,7 @@ from lossscale._util.types import FLOAT32
 from lossscale.casting._decide.flow import Flow
 from lossscale.casting._decide.graph import Body, Node, Tensor
 from lossscale.casting._decide.recipes import Choice, choose
-from lossscale.casting.levels import LEVELS, Rules
-from lossscale.casting.settings import Settings
+from lossscale.casting.settings import LEVELS, Rules, Settings
 
 Dtypes = tuple[Any, ...]
 

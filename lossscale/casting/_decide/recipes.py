@@ -13,9 +13,8 @@ from lossscale._util.types import FLOAT32
 from lossscale.casting._decide.flow import Flow
 from lossscale.casting._decide.graph import Node, Tensor
 from lossscale.casting._decide.verdicts import Reason
-from lossscale.casting.levels import LEVELS, Rules
 from lossscale.casting.policy import Float8Policy
-from lossscale.casting.settings import Settings
+from lossscale.casting.settings import LEVELS, Rules, Settings
 
 # Tensor cores take float8 in tiles of this size.
 _FLOAT8_TILE = 16

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from lossscale._jax import primitives
 from lossscale._util.types import FLOAT32
 from lossscale.casting._decide.graph import Body, Graph, Node, Tensor, reach
-from lossscale.casting.levels import Rules
-from lossscale.casting.settings import Settings
+from lossscale.casting.settings import Rules, Settings
 
 
 class Reason(enum.Enum):

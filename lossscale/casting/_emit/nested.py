@@ -1,6 +1,8 @@
 """Rebuilding an equation that holds programs, with those programs autocast."""
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +12,6 @@ from jax.extend import core, linear_util
 
 from lossscale._jax import jaxprs, primitives
 from lossscale._util.trees import PyTree
-from lossscale.casting._emit.memo import remembered
 
 TAKE_COPIES = primitives.PLAIN_CALLS | primitives.LOOPS | {"cond", "shard_map", "remat2"}
 HAVE_RULES = primitives.CUSTOM_CALLS | {"custom_vmap_call", "linear_call", "remat_opt"}
@@ -198,3 +199,27 @@ REBUILDERS: dict[str, Callable[[Call, Sequence[Any], Sequence[Any]], list[Any]]]
     "linear_call": _linear_call,
     "remat_opt": _optimized_remat,
 }
+
+
+# Enough for a jitted function that every layer of a deep model calls with other settings.
+_MOST_VERSIONS = 256
+
+_lock = threading.Lock()
+_versions: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def remembered(program: Any, key: Hashable, build: Callable[[], Any]) -> Any:
+    """`build()`, or its earlier result for this program and key. Neither may refer to `program`.
+
+    JAX finds a compiled program by its jaxpr's identity, so an eager call that built a new jaxpr would compile again.
+    """
+    with _lock:
+        versions = _versions.setdefault(program, {})
+        built = versions.get(key)
+    if built is None:
+        built = build()
+        with _lock:
+            if len(versions) == _MOST_VERSIONS:
+                del versions[next(iter(versions))]
+            versions[key] = built
+    return built
