@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import jax
 
-from lossscale._guard.judging import judge_step
+from lossscale._guard.forecast import will_be_applied
 from lossscale._jax import frames
 from lossscale._util import nnx_graph
 from lossscale._util.checks import check_callable, check_loss, describe
@@ -28,6 +28,9 @@ def value_and_grad(
     It returns the true loss and true gradients, in float32 or wider. Leaves that are not floating or
     complex arrays get None. An NNX module is differentiated in its `nnx.Param`s and changed as by
     `nnx.value_and_grad`, but keeps its batch statistics if the step is going to be skipped.
+
+    The gradients of half-precision parameters are float32 too. To add them up in a `scan`, start from
+    `optax.tree.zeros_like(params, jnp.float32)`.
 
     Args:
         fn: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
@@ -70,7 +73,7 @@ def value_and_grad(
         grads = scaler.unscale(grads)
         changed = [(variable, old) for variable, old in statistics if nnx_graph.stored_value(variable) is not old]
         if changed:
-            applied = judge_step(holder, grads, _loss_of(value, has_aux), unreduced=True).applied
+            applied = will_be_applied(source, holder, grads, _loss_of(value, has_aux))
             for variable, old in changed:
                 nnx_graph.store_value(variable, commit_if_finite(applied, nnx_graph.stored_value(variable), old))
         return value, grads if several else grads[0]
@@ -124,7 +127,7 @@ def _holder_of(source: Any) -> LossScaleState | LossScale:
 
 
 def _warn_if_baked_in(holder: LossScaleState | LossScale, args: PyTree) -> None:
-    """A constant state is a sure mistake only in a step that also takes a traced one."""
+    """Warns if a jitted step takes an optimizer state as an argument, but reads its scale from one made outside."""
     is_baked_in = _is_dynamic(holder) and not has_tracer(holder) and has_tracer(args)
     if is_baked_in and any(map(_holds_traced_scaler, frames.callers_arguments())):
         frames.warn(
@@ -176,7 +179,7 @@ def _differentiate(
     *,
     with_nnx: bool,
 ) -> tuple[Any, tuple[PyTree, ...]]:
-    """The second result of `fn` and the gradients of its first."""
+    """Differentiates `fn`, which returns `(scaled_loss, value)`. Gives `value` and a gradient for each position."""
     parts = {position: _differentiable_leaves(args[position]) for position in positions}
     if not any(taken for taken, _ in parts.values()) and any(rest.leaves for _, rest in parts.values()):
         raise TypeError(

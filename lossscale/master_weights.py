@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lossscale._util.trees import PyTree, is_inexact_array, widen
-from lossscale.optimizer import Transformation, as_transformation
+from lossscale._util.trees import PyTree, for_equinox, is_inexact_array, is_narrow, widen
+from lossscale.optimizer import Transformation, as_transformation, taken_by
 from lossscale.state import inner_attribute
 
-# Rounding to float16 or bfloat16 moves a value by less than this share of it plus this amount.
-_ROUNDING_SHARE = 2.0**-7
-_ROUNDING_AMOUNT = 2.0**-24
+# Most devices flush float32 values below this to zero.
+_SMALLEST_NORMAL = 2.0**-126
 
 
 class MasterWeightsState(NamedTuple):
@@ -21,6 +20,11 @@ class MasterWeightsState(NamedTuple):
     master_params: PyTree
     inner_state: optax.OptState
 
+    @property
+    def needs_stored_params(self) -> bool:
+        """Tells `with_loss_scale` not to widen the parameters, whose type decides what counts as a change."""
+        return True
+
     def __getattr__(self, name: str) -> Any:
         return inner_attribute(self, name)
 
@@ -28,9 +32,10 @@ class MasterWeightsState(NamedTuple):
 def with_master_weights(inner: Transformation) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on a float32 copy of the parameters, and has the parameters follow the copy.
 
-    Use it inside `with_loss_scale` when parameters are stored in float16 or bfloat16, where an update
-    below the rounding step would be lost. If you overwrite a parameter, as when loading weights, the
-    copy takes the new value, provided that it differs by more than rounding explains (1 part in 128).
+    Use it inside `with_loss_scale` when parameters are stored in float16, bfloat16 or float8, where an
+    update below the rounding step would be lost. If you overwrite a parameter, as when loading or clipping
+    weights, the copy takes the new value. For a float32 leaf any change counts. For a narrower one, the
+    change must be more than its rounding explains, which is about 1 part in 128 for bfloat16.
 
     Args:
         inner: The optimizer to run on the copy.
@@ -60,19 +65,22 @@ def with_master_weights(inner: Transformation) -> optax.GradientTransformationEx
     ) -> tuple[PyTree, MasterWeightsState]:
         if params is None:
             raise ValueError("with_master_weights needs params. Call tx.update(grads, opt_state, params).")
-        params = widen(params)
         before = _map_present(_unless_overwritten, state.master_params, params)
-        updates, inner_state = inner.update(widen(updates), state.inner_state, before, **extra)
+        updates, inner_state = inner.update(widen(updates), state.inner_state, before, **taken_by(inner, extra))
         after = _map_present(optax.apply_updates, before, updates)
-        updates = _map_present(lambda u, master, param: u + (master - param), updates, before, params)
-        return updates, MasterWeightsState(after, inner_state)
+        updates = _map_present(lambda u, master, param: u + (master - param), updates, before, widen(params))
+        return for_equinox(updates, params), MasterWeightsState(after, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _unless_overwritten(master: jax.Array, param: jax.Array) -> jax.Array:
-    follows = jnp.abs(param - master) <= _ROUNDING_SHARE * jnp.abs(param) + _ROUNDING_AMOUNT
-    return jnp.where(follows, master, param)
+    """The copy where `param` is still a rounding of it, and `param` elsewhere."""
+    if not is_narrow(param.dtype):
+        return jnp.asarray(param, master.dtype)
+    limits, wide = jnp.finfo(param.dtype), widen(param)
+    step = float(limits.eps) * jnp.abs(wide) + max(float(limits.smallest_subnormal), _SMALLEST_NORMAL)
+    return jnp.where(jnp.abs(wide - master) <= step, master, wide)
 
 
 def _map_present(fn: Any, first: PyTree, *rest: PyTree) -> PyTree:

@@ -8,15 +8,24 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
+from lossscale._guard.dtypes import params_for, strongly_typed, typed_like
 from lossscale._guard.judging import judge_step, record
 from lossscale._guard.shards import AxisName, axis_tuple, replicate_beside
 from lossscale._guard.skip import run_or_keep
+from lossscale._guard.step import OptimizerStep
 from lossscale._util.checks import describe, switch_setting
-from lossscale._util.trees import PyTree, is_array, is_narrow, is_numeric, jit_when_eager, path_name, widen
+from lossscale._util.trees import (
+    PyTree,
+    for_equinox,
+    has_tracer,
+    is_array,
+    jit_when_eager,
+    name_after,
+    widen,
+)
 from lossscale._util.types import State, Tree
-from lossscale.finite import check_same_structure, select_tree
+from lossscale.finite import locally_finite, select_tree
 from lossscale.scalers import LossScale, NoOpLossScale, ScalerSpec, as_scaler
 from lossscale.spikes import SpikeRule
 from lossscale.state import LossScaleState, StepLog, log_for_rule
@@ -35,7 +44,8 @@ def with_loss_scale(
     """Wraps an optimizer so that it carries a loss scaler and skips non-finite steps.
 
     A skipped step gives zero updates and leaves `inner`'s state as it was. `inner` sees float32 in
-    place of half-precision gradients and parameters, so its state is float32.
+    place of half-precision gradients and parameters, so its state is float32. Only the gradients that
+    `inner` reads are checked, so those of frozen parameters cannot skip a step and are not computed.
 
     `update` passes extra arguments on to `inner`. With `value=loss`, a non-finite loss skips the step
     and leaves the scaler alone, since no scale can cure a forward pass.
@@ -46,7 +56,7 @@ def with_loss_scale(
         axis_name: Axes of a `pmap`, a `vmap` or a `shard_map` with `check_vma=False` that must take
             the same decision. Only a flag is reduced over them, never the gradients.
         scaled_grads: The gradients come from plain `jax.grad` of a loss that you scaled, so unscale them.
-        spikes: Also skip finite steps that stand far above recent ones. They leave the scaler alone.
+        spikes: Also skip or shrink finite steps that stand far above recent ones. They do not lower the scale.
 
     Returns:
         An optax optimizer whose state is a `LossScaleState`.
@@ -92,7 +102,15 @@ def zero_on_overflow(
         >>> optax.apply_updates(jnp.ones(2), updates)
         Array([1., 1.], dtype=float32)
     """
-    return with_loss_scale(optax.identity(), scaler, axis_name=axis_name, scaled_grads=scaled_grads)
+    switch = switch_setting("scaled_grads", scaled_grads)
+    guard = _Guard(as_transformation("inner", optax.identity()), as_scaler(scaler), axis_tuple(axis_name), switch, None)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, Any]:
+        # Not `guard.update`: the next links must get ordinary float32 gradients, whatever the weights' type.
+        _, state, gradients = _guarded_step(guard, updates, state, params, extra, False, True)
+        return gradients, state
+
+    return optax.GradientTransformationExtraArgs(guard.init, update)
 
 
 def apply_gradients(
@@ -152,7 +170,7 @@ def _trained_leaves(params: PyTree, grads: PyTree) -> PyTree:
 
 
 def _unless_setting(param: Any, grad: Any) -> Any:
-    """None for a leaf such as an Equinox module's activation or dropout rate, and an array otherwise."""
+    """`param` as an array, or None if it is a setting with no gradient, such as an Equinox module's dropout rate."""
     if is_array(param):
         return param
     return None if grad is None else jnp.asarray(param)
@@ -171,6 +189,8 @@ def as_transformation(name: str, optimizer: Any) -> optax.GradientTransformation
 
 @dataclasses.dataclass(eq=False)
 class _Guard:
+    """The settings of one `with_loss_scale`. Its methods are the transformation's `init` and `update`."""
+
     inner: optax.GradientTransformationExtraArgs
     first_scaler: LossScale
     axis_names: tuple[Hashable, ...]
@@ -184,14 +204,14 @@ class _Guard:
         scaler = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.first_scaler)
         applied, skipped, streak = (jnp.zeros((), jnp.int32) for _ in range(3))
         log = StepLog(jnp.array(True), applied, skipped, streak, self.axis_names, self.scaled_grads)
-        inner_state = _strongly_typed(self.inner.init(widen(params)))
+        inner_state = strongly_typed(self.inner.init(widen(params)))
         return replicate_beside(LossScaleState(scaler, log_for_rule(log, self.spikes), inner_state), params)
 
     def update(
         self, updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, LossScaleState]:
         _, state, updates = _guarded_step(self, updates, state, params, extra, False, True)
-        return updates, state
+        return for_equinox(updates, params), state
 
 
 def _guarded_step(guard: _Guard, *args: Any) -> tuple[PyTree, LossScaleState, PyTree]:
@@ -211,24 +231,28 @@ def _step(
     apply: bool,
     keep_updates: bool,
 ) -> tuple[PyTree, LossScaleState, PyTree]:
+    """One guarded step. Gives the new parameters if `apply`, the new state, and the updates if `keep_updates`."""
     if not isinstance(state, LossScaleState):
         raise TypeError(
             f"The optimizer state must come from this wrapper's init, got {describe(state)}. To keep "
             "an unwrapped optimizer's state, use tx.init(params)._replace(inner_state=old_state)."
         )
-    # Python would compute with its own floats out of a skip's reach.
+    # Arithmetic on Python floats would not be traced, so it could not be skipped.
     grads = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float | complex) else x, grads)
     grads = state.scaler.unscale(grads) if guard.scaled_grads else widen(grads)
     state = state._replace(step_log=log_for_rule(state.step_log, guard.spikes))
-    decision = judge_step(state, grads, extra.get("value"))
-    kept = (params if apply else None, _strongly_typed(state.inner_state))
+    kept = (params if apply else None, strongly_typed(state.inner_state))
 
-    def step() -> tuple[PyTree, PyTree]:
-        updates, inner_state = guard.inner.update(grads, kept[1], widen(params), **_taken_by(guard.inner, extra))
+    def update(grads: PyTree) -> tuple[PyTree, PyTree]:
+        shown = params_for(kept[1], params)
+        updates, inner_state = guard.inner.update(grads, kept[1], shown, **taken_by(guard.inner, extra))
         new_params = _add_updates(params, updates) if apply else None
-        return (new_params, _typed_like(inner_state, kept[1])), updates if keep_updates else None
+        inner_state = typed_like(inner_state, kept[1], guard.inner, grads if params is None else params)
+        return (new_params, inner_state), updates if keep_updates else None
 
-    (params, inner_state), updates = run_or_keep(decision.applied, step, kept, in_place=apply)
+    step = OptimizerStep(name_after(update, guard.inner.update), grads)
+    decision = judge_step(state, _gradients_to_judge(guard, step, extra), extra.get("value"))
+    (params, inner_state), updates = run_or_keep(decision.applied, step, decision.factor, kept, in_place=apply)
     scaler = select_tree(decision.adjusts_scale, state.scaler.adjust(decision.applied), state.scaler)
     return params, LossScaleState(scaler, record(state.step_log, decision), inner_state), updates
 
@@ -236,8 +260,18 @@ def _step(
 _compiled_step = jit_when_eager(_step)
 
 
-def _taken_by(inner: optax.GradientTransformation, extra: dict[str, Any]) -> dict[str, Any]:
-    """`value` is also meant for the guard, and optax.contrib.sam refuses it although it claims to take any extra."""
+def _gradients_to_judge(guard: _Guard, step: OptimizerStep, extra: dict[str, Any]) -> list[Any]:
+    if "grad" in extra:  # a line search takes the gradients a second time, where the trace cannot follow them
+        return step.gradients
+    if guard.spikes is None and not has_tracer(step.gradients):
+        finite = locally_finite(step.gradients)
+        if not has_tracer(finite) and finite:  # an eager step that is sound needs no trace
+            return []
+    return step.gradients_read()
+
+
+def taken_by(inner: optax.GradientTransformation, extra: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments to pass to `inner`: all but a `value` that it would refuse, as optax.contrib.sam does."""
     if "value" not in extra:
         return extra
     parameters = inspect.signature(inner.update, follow_wrapped=False).parameters.values()
@@ -254,36 +288,3 @@ def _add_updates(params: PyTree, updates: PyTree) -> PyTree:
         return optax.apply_updates(widen(param), widen(update)).astype(jnp.result_type(param))
 
     return jax.tree.map(add, params, updates, is_leaf=lambda node: node is None)
-
-
-def _strongly_typed(state: PyTree) -> PyTree:
-    def strengthen(leaf: Any) -> Any:
-        weak = isinstance(leaf, bool) or (is_numeric(leaf) and jax.typeof(leaf).weak_type)
-        return jnp.asarray(leaf, jnp.result_type(leaf)) if weak else leaf
-
-    return jax.tree.map(strengthen, state)
-
-
-def _typed_like(new_state: PyTree, old_state: PyTree) -> PyTree:
-    """The inner optimizer's new state in the dtypes of the old, which a skipped step must be able to keep."""
-    check_same_structure("The inner optimizer's state before an update", old_state, "after it", new_state)
-
-    def match(path: tuple[Any, ...], new: Any, old: Any) -> Any:
-        if not is_array(old):
-            return new
-        before, after = jax.typeof(old), jax.typeof(new)
-        if before.shape == after.shape and before.dtype == after.dtype:
-            return new
-        if before.shape == after.shape and not _loses_range(after, before.dtype):
-            return lax.convert_element_type(new, before.dtype)
-        raise TypeError(
-            f"The inner optimizer turns its state at {path_name(path)} from {before.str_short()} into "
-            f"{after.str_short()}, so a skipped step could not keep it. Start that leaf in the second type."
-        )
-
-    return jax.tree.map_with_path(match, _strongly_typed(new_state), old_state)
-
-
-def _loses_range(source: Any, dtype: Any) -> bool:
-    kinds = (jnp.complexfloating, jnp.inexact)
-    return is_narrow(dtype) or any(jnp.issubdtype(source.dtype, k) > jnp.issubdtype(dtype, k) for k in kinds)

@@ -12,14 +12,15 @@ from lossscale._util.nnx_graph import is_node
 from lossscale._util.trees import PyTree, is_inexact, is_numeric, path_name, take_leaves
 from lossscale._util.types import Tree
 from lossscale.finite import check_same_structure
-from lossscale.state import stats
+from lossscale.state import applied_in_full, find_state
 
 
 def keep_if_skipped(source: Any, new: Tree, old: Tree) -> Tree:
     """Rolls back state that the loss function returns, such as batch statistics, after a skipped step.
 
     Call it after the optimizer's update. A value of `new` that is not finite is never taken, since a
-    variance can overflow while the loss and the gradients stay finite.
+    variance can overflow while the loss and the gradients stay finite. An outlier that a spike rule
+    applied shrunk may be a corrupt batch, so its state is rolled back too.
 
     Args:
         source: The optimizer state, `TrainState` or `nnx.Optimizer` after the step.
@@ -27,7 +28,7 @@ def keep_if_skipped(source: Any, new: Tree, old: Tree) -> Tree:
         old: The state that it was given.
 
     Returns:
-        `new` if the step was applied and `old` if not, in the dtypes of `old`.
+        `new` if the step was applied in full and `old` if not, in the dtypes of `old`.
 
     Examples:
         >>> import optax
@@ -37,7 +38,7 @@ def keep_if_skipped(source: Any, new: Tree, old: Tree) -> Tree:
         >>> ls.keep_if_skipped(state, {"mean": jnp.float32(7)}, {"mean": jnp.float32(0)})
         {'mean': Array(0., dtype=float32)}
     """
-    applied = stats(source).finite
+    applied = applied_in_full(find_state(source))
     if jnp.shape(applied) != ():
         raise ValueError(
             f"source holds the decisions of several runs, {describe(applied)}. "

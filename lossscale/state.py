@@ -18,7 +18,7 @@ from lossscale.spikes import SpikeRule
 
 
 class StepLog(struct.PyTreeNode):
-    """What became of the steps so far, and the wrapper's settings that `value_and_grad` must know."""
+    """The counts of applied and skipped steps, and the wrapper's settings that `value_and_grad` must know."""
 
     finite: jax.Array
     applied_steps: jax.Array
@@ -41,9 +41,10 @@ class SpikeLog(StepLog):
     """The step log of a wrapper with a spike rule. Its fields are the checkpoint format.
 
     Attributes:
-        recent_norms: The gradient norms of the last applied steps, newest last. Zeros mark empty places.
+        recent_norms: The gradient norms of the last ordinary steps, newest last. Zeros mark empty places.
         recent_losses: Their losses, where `value=` was given.
-        spike_pressure: Recent spikes, each fading as steps are applied. At the rule's patience the next is applied.
+        spike_pressure: A count of recent outliers, which fades as ordinary steps are applied. At the rule's patience
+            they become the new level. It is stored negated after a step that was applied shrunk.
         skipped_spikes: How many of the skipped steps were finite.
     """
 
@@ -55,7 +56,7 @@ class SpikeLog(StepLog):
 
 
 def log_for_rule(log: StepLog, rule: SpikeRule | None) -> StepLog:
-    """`log` with what `rule` needs, so that a saved run can gain a rule, change it or drop it."""
+    """Adds, resizes or drops the log's spike history to suit `rule`, so that a saved run can change its rule."""
     shared = {field.name: getattr(log, field.name) for field in dataclasses.fields(StepLog)}
     if rule is None:
         return StepLog(**shared) if isinstance(log, SpikeLog) else log
@@ -72,6 +73,12 @@ def log_for_rule(log: StepLog, rule: SpikeRule | None) -> StepLog:
         norms, losses = (jnp.pad(x, (rule.window, 0))[-rule.window :] for x in (log.recent_norms, log.recent_losses))
         log = log.replace(recent_norms=norms, recent_losses=losses)
     return log.replace(rule=rule)
+
+
+def applied_in_full(state: "LossScaleState") -> jax.Array:
+    """Whether the last step was applied, and was not an outlier that the spike rule shrank."""
+    log = state.step_log
+    return log.finite & (log.spike_pressure >= 0) if isinstance(log, SpikeLog) else log.finite
 
 
 def _saved_fields(log: StepLog) -> dict[str, Any]:
@@ -127,7 +134,7 @@ class Stats(NamedTuple):
 
     Attributes:
         loss_scale: The scale that the next step will use.
-        finite: Whether the last step was applied; true before the first.
+        finite: Whether the last step was applied, in full or shrunk by a spike rule; true before the first.
         applied_steps: Steps applied so far. The counters stop at 2**31 - 1.
         skipped_steps: Steps skipped so far.
         skip_streak: Steps skipped since the last applied one.
@@ -194,6 +201,17 @@ def find_holder(source: Any) -> LossScaleState | LossScale:
     return jax.tree.map(lambda x: x.get_value() if is_nnx_variable(x) else x, holder, is_leaf=is_nnx_variable)
 
 
+def find_state(source: Any) -> LossScaleState:
+    """As `find_holder`, but a bare scaler is an error."""
+    state = find_holder(source)
+    if not isinstance(state, LossScaleState):
+        raise TypeError(
+            "source holds a bare scaler, which counts no steps. Pass the state of an optimizer "
+            "wrapped by lossscale.with_loss_scale, or read scaler.loss_scale."
+        )
+    return state
+
+
 def get_scaler(source: Any) -> LossScale:
     """Finds the scaler, however deeply it is nested.
 
@@ -228,12 +246,7 @@ def stats(source: Any) -> Stats:
         >>> ls.stats(state)
         Stats(loss_scale=16384, finite=False, applied_steps=0, skipped_steps=1, skip_streak=1)
     """
-    state = find_holder(source)
-    if not isinstance(state, LossScaleState):
-        raise TypeError(
-            "source holds a bare scaler, which counts no steps. Pass the state of an optimizer "
-            "wrapped by lossscale.with_loss_scale, or read scaler.loss_scale."
-        )
+    state = find_state(source)
     log = state.step_log
     return Stats(state.scaler.loss_scale, log.finite, log.applied_steps, log.skipped_steps, log.skip_streak)
 

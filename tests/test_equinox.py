@@ -5,7 +5,8 @@ import optax
 import pytest
 
 import lossscale as ls
-from tests.helpers import assert_same_bits, normal, operand_dtypes
+from tests.helpers import ROOT, assert_same_bits, normal, operand_dtypes
+from tests.test_docs import blocks, run
 
 pytestmark = pytest.mark.sampled(1)
 
@@ -53,3 +54,39 @@ def test_trains_and_skips(apply, compile_):
 @pytest.mark.parametrize("deny", [Head, "layers/4"])
 def test_deny(deny):
     assert operand_dtypes(ls.autocast(loss_fn, deny=deny), make_model(), normal(0, 8, 4)) == ["float16", "float32"]
+
+
+@pytest.mark.parametrize("apply", [equinox_step, ls.apply_gradients])
+@pytest.mark.parametrize("compile_", [eqx.filter_jit, lambda step: step], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "wrap", [ls.with_loss_scale, ls.with_master_weights, lambda tx: ls.with_loss_scale(ls.with_master_weights(tx))]
+)
+def test_bfloat16_weights_stay_bfloat16(apply, compile_, wrap):
+    model, tx = ls.get_policy("bfloat16").cast_to_param(make_model(), keep="layers/1"), wrap(optax.adam(0.02))
+
+    @compile_
+    def step(model, state):
+        return apply(tx, ls.grad(loss_fn, ls.noop())(model, normal(0, 8, 4)), state, model)
+
+    trained, _ = step(model, tx.init(eqx.filter(model, eqx.is_array)))
+    before, after = (jax.tree.leaves(eqx.filter(x, eqx.is_array)) for x in (model, trained))
+    assert [x.dtype for x in after] == [x.dtype for x in before]
+    assert loss_fn(trained, normal(0, 8, 4)) < loss_fn(model, normal(0, 8, 4))
+
+
+def test_small_updates_add_up_under_equinoxs_apply_updates():
+    model = eqx.nn.Linear(30, 7, key=jax.random.key(0), dtype=jnp.bfloat16)
+    tx = ls.with_loss_scale(ls.with_master_weights(optax.sgd(1e-4)))
+
+    def step(carry, _):
+        return equinox_step(tx, optax.tree.ones_like(model, jnp.float32), carry[1], carry[0]), None
+
+    trained, _ = jax.lax.scan(step, (model, tx.init(model)), length=1000)[0]
+    assert jnp.abs(trained.weight - (model.weight.astype(jnp.float32) - 0.1)).max() < 2**-9
+
+
+def test_the_documented_loop_keeps_bfloat16_weights():
+    diff = blocks(ROOT / "docs" / "training.md", "diff")[2].replace("key(0))", "key(0), dtype=jnp.bfloat16)")
+    diff = diff.replace("ls.autocast(loss_fn)", 'ls.autocast(loss_fn, "mixed_bfloat16")')
+    names = run("\n".join(line[1:] for line in diff.splitlines() if not line.startswith("-")))
+    assert (names["model"].layers[0].weight.dtype, names["loss"] < 1e-3) == (jnp.bfloat16, True)

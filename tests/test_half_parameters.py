@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +6,9 @@ import optax
 import pytest
 
 import lossscale as ls
-from tests.helpers import assert_same_bits, both_paths, normal
+from tests.helpers import all_paths, assert_same_bits, both_paths, normal
+
+pytestmark = pytest.mark.sampled(2)
 
 
 def scan_steps(apply, tx, params, gradients):
@@ -72,3 +75,78 @@ def test_master_weights_need_params():
     tx = ls.with_master_weights(optax.sgd(1))
     with pytest.raises(ValueError, match="needs params"):
         tx.update(jnp.ones(1), tx.init(jnp.ones(1)))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ls.with_loss_scale], ids=["alone", "guarded"])
+def test_the_copy_follows_any_change_to_a_float32_leaf(wrap):
+    tx = wrap(ls.with_master_weights(optax.sgd(2.0**-12)))
+    params = {"half": jnp.bfloat16(1), "clipped": jnp.float32(1)}
+
+    def step(carry, _):
+        params, state = ls.apply_gradients(tx, optax.tree.full_like(carry[0], -1), carry[1], carry[0])
+        return ({**params, "clipped": jnp.minimum(params["clipped"], 1)}, state), params["clipped"]
+
+    (params, _), unclipped = jax.lax.scan(step, (params, tx.init(params)), length=64)
+    assert (params["half"], set(unclipped.tolist())) == (1 + 2.0**-6, {1 + 2.0**-12})
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ls.with_loss_scale], ids=["alone", "guarded"])
+def test_master_weights_move_float8_parameters(wrap, dtype):
+    tx = wrap(ls.with_master_weights(optax.sgd(1e-3)))
+    weights, _ = scan_steps(ls.apply_gradients, tx, jnp.array([1, 0.25], dtype), jnp.ones((500, 2)))
+    assert (weights.dtype, weights.tolist()) == (dtype, [0.5, -0.25])
+
+
+def test_an_optimizer_beside_master_weights_still_sees_float32():
+    seen = []
+    spy = optax.stateless(lambda grads, params: seen.append(jax.tree.leaves(params)[0].dtype) or grads)
+    tx = ls.with_loss_scale(optax.partition({"a": ls.with_master_weights(spy), "b": spy}, {"a": "a", "b": "b"}))
+    params = {"a": jnp.float16(1), "b": jnp.float16(1)}
+    tx.update(params, tx.init(params), params)
+    assert seen == [jnp.float32] * 2
+
+
+def adopted(inner, params):
+    saved = inner.update(jax.tree.map(jnp.sin, params), inner.init(params), params)[1]
+    tx = ls.with_loss_scale(inner, None)
+    return tx, tx.init(params)._replace(inner_state=saved)
+
+
+@all_paths
+@pytest.mark.parametrize("inner", [optax.adamw(0.125), optax.sgd(0.125, momentum=0.9), optax.lion(0.125)])
+def test_a_run_saved_in_bfloat16_goes_on_as_it_would_have(apply, inner):
+    params, gradients = normal(0, 5).astype(jnp.bfloat16), normal(1, 4, 5).astype(jnp.bfloat16)
+    tx, state = adopted(inner, params)
+
+    def run(tx, state, gradients):
+        return jax.lax.scan(lambda carry, x: (apply(tx, x, *carry[::-1]), None), (params, state), gradients)[0]
+
+    weights, state_after = run(tx, state, jnp.insert(gradients, 0, np.inf, axis=0))
+    chex.assert_trees_all_close((weights, state_after.inner_state), run(inner, state.inner_state, gradients), atol=0.04)
+    chex.assert_trees_all_equal_dtypes((weights, state_after), (params, state))
+
+
+def test_float16_moments_are_refused_with_a_remedy_that_works():
+    params = jnp.ones(3, jnp.float16)
+    tx, state = adopted(optax.sgd(0.5, momentum=0.5), params)
+    with pytest.raises(TypeError, match=r"optax\.tree\.cast_like\(saved, tx.init\(params\).inner_state\)"):
+        tx.update(params, state)
+    state = state._replace(inner_state=optax.tree.cast_like(state.inner_state, tx.init(params).inner_state))
+    np.testing.assert_allclose(tx.update(params, state)[0], -0.5 * (1 + 0.5 * np.sin(1)), rtol=1e-3)
+
+
+def test_a_state_that_plain_optax_would_widen_is_not_rounded_to_bfloat16():
+    summing = optax.GradientTransformation(lambda _: jnp.bfloat16(0), lambda g, total, _: (g, total + g))
+    tx = ls.with_loss_scale(summing)
+    with pytest.raises(TypeError, match="Start that leaf in the second type"):
+        tx.update(jnp.float32(1), tx.init(1.0))
+
+
+def test_gradients_of_bfloat16_weights_add_up_in_a_scan():
+    params = jnp.ones(2, jnp.bfloat16)
+
+    def add(total, x):
+        return optax.tree.add(total, ls.grad(lambda w: (w * x).sum(), ls.noop())(params)), None
+
+    assert jax.lax.scan(add, optax.tree.zeros_like(params, jnp.float32), jnp.ones(600))[0].tolist() == [600, 600]

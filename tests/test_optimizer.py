@@ -1,4 +1,5 @@
 import functools
+import os
 
 import chex
 import jax
@@ -312,3 +313,14 @@ def test_mistaken_arguments_are_explained():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             mistake()
+
+
+def test_errors_while_tracing_name_none_of_our_functions():
+    def branching(x, *_):
+        return x if x > 0 else -x
+
+    tx = ls.with_loss_scale(optax.stateless(branching))
+    for fn in (ls.autocast(branching), lambda x: tx.update(x, tx.init(x))):
+        with pytest.raises(jax.errors.TracerBoolConversionError) as caught:
+            fn(jnp.float32(1))
+        assert os.path.dirname(ls.__file__) + os.sep not in str(caught.value)

@@ -2,6 +2,7 @@ import functools
 import itertools
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,6 +98,79 @@ def test_a_lasting_change_of_level_is_accepted(factor, every):
     assert every > 1 or skipped(norms) == [*steps, 380]
 
 
+@jax.jit
+def applied_norms(norms):
+    """The size of each update. With this optimizer it is that of the gradient that the rule let through."""
+    return -jax.lax.scan(lambda state, norm: TX.update(norm, state)[::-1], TX.init(ZERO), norms)[1]
+
+
+LONG = np.arange(3000)
+RARE = {
+    "every_20th": LONG % 20 == 19,
+    "a_small_task": (np.random.default_rng(1).random(3000) < 0.05) & (LONG > 10),
+    "bursts": LONG % 515 >= 500,
+    "short_last_batches": LONG % 75 == 74,
+}
+
+
+@pytest.mark.parametrize(("pattern", "factor"), [*((x, 8) for x in RARE), ("a_small_task", 1e4), ("every_20th", 60)])
+def test_outliers_that_keep_coming_are_applied_shrunk(pattern, factor):
+    usual, rare = noise(0.15, 3000), RARE[pattern]
+    sizes = applied_norms(usual * np.where(rare, factor, 1))
+    assert (sizes[rare] > 0.8).mean() >= 0.8
+    assert sizes[rare].max() < 8
+    np.testing.assert_array_equal(sizes[~rare], usual[~rare])
+
+
+def test_sparse_rewards_are_learned_from():
+    rewarded = RARE["a_small_task"]
+    sizes = applied_norms(np.where(rewarded, 30 * noise(1, 3000), noise(0.15, 3000, seed=1)))
+    assert (sizes[rewarded] > 0).mean() >= 0.8
+
+
+def test_wild_spikes_stay_skipped_while_they_are_under_one_step_in_a_thousand():
+    norms = noise(0.15, 40_000)
+    norms[1000::1100] *= 1e4
+    assert skipped(norms) == list(range(1000, 40_000, 1100))
+
+
+@pytest.mark.parametrize("level", [8, 1e4])
+def test_a_wild_spike_during_a_change_of_level_is_skipped_and_sets_no_level(level):
+    norms = noise(0.15, 3000) * np.where(LONG >= 100, level, 1).astype(np.float32)
+    norms[120] = level * 1e11
+    sizes = applied_norms(norms)
+    assert sizes[120] == 0
+    np.testing.assert_array_equal(sizes[130:], norms[130:])
+
+
+def test_a_spike_that_meets_the_end_of_patience_is_shrunk():
+    norms = noise(0.15, 3000) * np.where(LONG >= 100, 8, 1).astype(np.float32)
+    norms[120] = 1e5
+    assert applied_norms(norms).max() < 30
+
+
+@all_paths
+@pytest.mark.parametrize("compile_", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_the_inner_optimizer_sees_only_the_shrunk_gradients(apply, compile_):
+    inner = optax.chain(optax.clip_by_global_norm(1.5), optax.add_decayed_weights(0.5), optax.rmsprop(0.1))
+    tx = ls.with_loss_scale(inner, None, spikes=ls.SpikeRule(window=2))
+    params = {"a": normal(0, 3, 5), "b": normal(1, 2) * 1j}
+    unit = optax.tree.scale(1 / optax.tree.norm(params), params)
+    state = tx.init(params)
+    state = state._replace(step_log=state.step_log.replace(recent_norms=jnp.ones(2), skipped_spikes=jnp.int32(99)))
+    for norm, shrunk in [(16, 2), (1e9, 1)]:  # the limit is 4
+        actual = compile_(functools.partial(apply, tx))(optax.tree.scale(norm, unit), state, params)
+        expected = ls.apply_gradients(inner, optax.tree.scale(shrunk, unit), state.inner_state, params)
+        chex.assert_trees_all_close((actual[0], actual[1].inner_state), expected, rtol=1e-4)
+
+
+def test_a_shrunk_batch_stays_out_of_the_statistics_and_the_history():
+    state, _ = run(TX, TX.init(ZERO), np.where(STEPS % 20 == 19, 8, 1).astype(np.float32))
+    assert ls.stats(state).finite
+    assert (ls.keep_if_skipped(state, 2.0, 1.0), state.step_log.recent_norms.max()) == (1, pytest.approx(1))
+    assert ls.keep_if_skipped(TX.update(ZERO, state)[1], 2.0, 1.0) == 2
+
+
 def test_the_settings_are_honoured():
     norms = noise(0.01)
     norms[5], norms[100:] = 2, 3
@@ -144,6 +218,10 @@ def test_shards_agree_on_a_spike_in_one_of_them(check_vma):
         updates, state = step(np.float32([1, 1, third, 1]), state)
     assert not updates.any()
     assert [shard.data.tolist() for shard in state.step_log.recent_norms.addressable_shards] == [[2, 3]] * 4
+    state = state._replace(step_log=state.step_log.replace(skipped_spikes=state.step_log.skipped_spikes + 99))
+    factors = -np.asarray(step(np.float32([1, 1, 48, 1]), state)[0]) / [1, 1, 48, 1]
+    np.testing.assert_allclose(factors, factors[0], rtol=1e-6)
+    assert 2 < 48 * factors[0] < 16
 
 
 @pytest.mark.parametrize("optimizer_class", [nnx.Optimizer, ls.nnx.Optimizer])

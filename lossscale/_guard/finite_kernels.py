@@ -1,4 +1,4 @@
-"""One read of a list of arrays, in the form that suits each back end: are they finite, and how large are they?
+"""The finite check and the norm of a list of arrays, each in one read and in the form that suits the back end.
 
 Fast math folds `x - x` to zero and may drop a test for NaN, so a CPU's verdict is read from the bits.
 """
@@ -58,7 +58,7 @@ def finite_and_norm(leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
 
 
 def _unchecked(kernel: Callable[[Groups], Any]) -> Callable[[Groups], Any]:
-    """`checkify` reports arithmetic on a NaN, which is a kernel's very job. It does not look inside a `custom_vmap`."""
+    """Hides `kernel` from `checkify`, which would report its arithmetic on NaNs but ignores a `custom_vmap`."""
     hidden = jax.custom_batching.custom_vmap(kernel)
 
     @hidden.def_vmap
@@ -115,7 +115,7 @@ def _magnitude_bits(leaf: jax.Array) -> jax.Array:
 
 
 def _measure_by_squares(groups: Groups) -> tuple[jax.Array, jax.Array]:
-    """Plain squares are a CPU's fastest form. Only if their sum is not finite does it look again, to see why."""
+    """The flag and the norm from a plain sum of squares. If that overflows, a second read looks for an inf or NaN."""
     total = _sum_of(lambda leaf: leaf * leaf, groups, _CPU_BATCH)
     fits = _magnitude_bits(total) < _INFINITY_BITS
     finite = lax.cond(fits, lambda _: fits, _check_by_bits, groups)

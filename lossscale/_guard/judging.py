@@ -14,34 +14,42 @@ from lossscale._guard.shards import max_over_shards, varying_axes
 from lossscale._util.trees import PyTree, inexact_leaves
 from lossscale.finite import locally_finite
 from lossscale.scalers import LossScale
-from lossscale.spikes import stands_out
+from lossscale.spikes import assess
 from lossscale.state import LossScaleState, SpikeLog, StepLog
 
 # What is wrong with a step. The shards take the worst.
 _NOTHING, _BAD_GRADIENT, _BAD_LOSS = 0, 1, 2
 
 
-class Measurements(NamedTuple):
-    """What the spike rule saw in a step, and what it made of it."""
+class SpikeOutcome(NamedTuple):
+    """What the spike rule does with a step, and what it remembers of it."""
 
-    norm: jax.Array
-    loss: jax.Array  # zero if none was given
-    is_outlier: jax.Array
     is_spike: jax.Array  # skipped although finite
+    factor: jax.Array  # for the gradients
+    to_record: jax.Array  # the norm and the loss for the history, or zeros
+    pressure: jax.Array  # the next `SpikeLog.spike_pressure`
 
 
 class Decision(NamedTuple):
     applied: jax.Array
     adjusts_scale: jax.Array  # no scale cures a non-finite loss or a spike
-    measured: Measurements | None = None
+    spikes: SpikeOutcome | None = None
+
+    @property
+    def applied_in_full(self) -> jax.Array:
+        return self.applied if self.spikes is None else self.applied & (self.spikes.pressure >= 0)
+
+    @property
+    def factor(self) -> jax.Array | None:
+        return None if self.spikes is None else self.spikes.factor
 
 
 def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree, *, unreduced: bool = False) -> Decision:
-    """Decides with one read of the gradients and one collective.
+    """Decides whether to apply a step, with one read of the gradients and at most one collective.
 
     Args:
         holder: The state before the step.
-        grads: Unscaled gradients.
+        grads: The unscaled gradients that the optimizer reads.
         loss: The loss, or None.
         unreduced: The gradients may yet be averaged over shards, which shrinks their noise.
     """
@@ -57,13 +65,17 @@ def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree, 
         norm = jnp.where(norm < NORM_LIMIT, norm / math.sqrt(_shard_count(norm, axis_names, scaler)), norm)
     figures = jnp.stack([_fault(finite, loss).astype(jnp.float32), norm, _as_number(loss)])
     figures = max_over_shards(figures, axis_names, shared_like=scaler)
-    fault, norm, number = figures
-    is_outlier = stands_out(log.rule, jnp.stack([log.recent_norms, log.recent_losses]), figures[1:])
-    is_new_level = log.spike_pressure >= log.rule.patience
-    is_spike = (fault == _NOTHING) & ((norm >= NORM_LIMIT) | (is_outlier & ~is_new_level))
+    fault, norm, _ = figures
+    recent, pressure = jnp.stack([log.recent_norms, log.recent_losses]), jnp.abs(log.spike_pressure)
+    verdict = assess(log.rule, recent, figures[1:], pressure, log.skipped_spikes, log.applied_steps)
+    is_spike = (fault == _NOTHING) & ((norm >= NORM_LIMIT) | verdict.skips)
     applied = (fault == _NOTHING) & ~is_spike
-    adjusts_scale = applied | (fault == _BAD_GRADIENT)
-    return lax.optimization_barrier(Decision(applied, adjusts_scale, Measurements(norm, number, is_outlier, is_spike)))
+    # An overflowing square never becomes the new level, so it does not count towards one.
+    raised = pressure + (verdict.is_outlier & (fault == _NOTHING) & (norm < NORM_LIMIT)).astype(jnp.float32)
+    eased = jnp.where(verdict.is_outlier, 0, pressure * (1 - 1 / log.rule.window))
+    pressure = jnp.where(applied, jnp.where(verdict.is_held_back, -raised, eased), raised)
+    outcome = SpikeOutcome(is_spike, verdict.factor, verdict.to_record, pressure)
+    return lax.optimization_barrier(Decision(applied, applied | (fault == _BAD_GRADIENT), outcome))
 
 
 def _fault(grads_are_finite: jax.Array, loss: PyTree) -> jax.Array:
@@ -81,21 +93,18 @@ def _shard_count(norm: jax.Array, axis_names: tuple[Hashable, ...], scaler: Loss
 
 def record(log: StepLog, decision: Decision) -> StepLog:
     """The step log after this step."""
-    applied, _, measured = decision
+    applied, _, outcome = decision
     log = log.record(applied)
-    if measured is None or not isinstance(log, SpikeLog):
+    if outcome is None or not isinstance(log, SpikeLog):
         return log
-    # An overflowing square never becomes the new level, so it does not count towards one.
-    raised = log.spike_pressure + (measured.is_spike & (measured.norm < NORM_LIMIT)).astype(jnp.float32)
-    eased = jnp.where(measured.is_outlier, 0, log.spike_pressure * (1 - 1 / log.rule.window))
     return log.replace(
-        recent_norms=_appended(log.recent_norms, measured.norm, applied),
-        recent_losses=_appended(log.recent_losses, measured.loss, applied),
-        spike_pressure=jnp.where(applied, eased, raised),
-        skipped_spikes=jnp.where(measured.is_spike, optax.safe_increment(log.skipped_spikes), log.skipped_spikes),
+        recent_norms=_appended(log.recent_norms, outcome.to_record[0], applied),
+        recent_losses=_appended(log.recent_losses, outcome.to_record[1], applied),
+        spike_pressure=outcome.pressure,
+        skipped_spikes=jnp.where(outcome.is_spike, optax.safe_increment(log.skipped_spikes), log.skipped_spikes),
     )
 
 
 def _appended(recent: jax.Array, value: jax.Array, applied: jax.Array) -> jax.Array:
-    """Zeros are left out: they have no logarithm, and they mark the empty places."""
+    """The history with `value` as its newest entry, if the step was applied. A zero is left out: it marks a gap."""
     return jnp.where(applied & (value != 0), jnp.append(recent[1:], value), recent)

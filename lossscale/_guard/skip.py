@@ -1,6 +1,6 @@
 """Run a step or keep the old state, in the way that costs least on each back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,32 +10,37 @@ from jax import lax
 from jax.extend import core
 
 from lossscale._guard.shards import varying_axes
+from lossscale._guard.step import OptimizerStep
 from lossscale._jax import jaxprs
-from lossscale._util.trees import PyTree, is_array, trace
+from lossscale._util.trees import PyTree, is_array
 
 
 def run_or_keep(
-    run: jax.Array, step: Callable[[], tuple[PyTree, PyTree]], kept: PyTree, *, in_place: bool
+    run: jax.Array, step: OptimizerStep, factor: jax.Array | None, kept: PyTree, *, in_place: bool
 ) -> tuple[PyTree, PyTree]:
-    """Returns `step()`, a pair of state and updates, if `run`; otherwise `kept` and zero updates.
+    """Returns the result of `step`, a pair of state and updates, if `run`; otherwise `kept` and zero updates.
 
     Args:
         run: A boolean scalar.
-        step: Traced once. The arrays of its state must match those of `kept` in order and type.
+        step: The arrays of its state must match those of `kept` in order and type.
+        factor: What to multiply the gradients by, or None.
         kept: The state before the step.
         in_place: The state includes the parameters. A CPU then does best with a conditional; GPUs and
             TPUs copy a conditional's operands and do best with a select.
     """
     if not isinstance(run, jax.core.Tracer) and run:
-        return step()
-    program, remainder = trace(step)
+        return step.run(factor)
+    program, remainder = step.program(factor)
     old = [leaf for leaf in jax.tree.leaves(kept) if is_array(leaf)]
 
+    def run_step() -> list[Any]:
+        return core.jaxpr_as_fun(program)(*step.gradients)
+
     def with_conditional() -> list[Any]:
-        return lax.cond(run, core.jaxpr_as_fun(program), lambda: _skipped(old, program.out_avals))
+        return lax.cond(run, run_step, lambda: _skipped(old, program.out_avals))
 
     def with_select() -> list[Any]:
-        return _select_early(run, program, _skipped(old, program.out_avals))
+        return _select_early(run, program, step.gradients, old)
 
     if not isinstance(run, jax.core.Tracer):
         return remainder.fill(_skipped(old, program.out_avals))
@@ -55,7 +60,7 @@ def _can_be_discarded(program: Any) -> bool:
 
 
 def _always_returns(equation: Any) -> bool:
-    """A loop with a condition can hang on a NaN, and Python code can raise. JAX counts neither as an effect."""
+    """False for a `while` loop, which can hang on a NaN, and a callback, which can raise. Neither is a JAX effect."""
     return "cond_jaxpr" not in equation.params and "callback" not in equation.params
 
 
@@ -77,14 +82,14 @@ def _vary_like(value: Any, result_type: Any) -> Any:
     return lax.pcast(value, tuple(missing), to="varying") if missing else value
 
 
-def _select_early(run: jax.Array, program: Any, skipped: Sequence[Any]) -> list[Any]:
+def _select_early(run: jax.Array, program: Any, inputs: Sequence[Any], old: Sequence[Any]) -> list[Any]:
     """Replays `program`, selecting each result where it is computed, before anything else reads it.
 
     Selecting at the end leaves two versions of each moment alive, and XLA then copies the state
     instead of updating it in place.
     """
-    jaxpr = program.jaxpr
-    values = dict(zip(jaxpr.constvars, program.consts, strict=True))
+    jaxpr, skipped = program.jaxpr, _skipped(old, program.out_avals)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *inputs], strict=True))
     position = {var: index for index, var in enumerate(jaxpr.outvars) if isinstance(var, core.Var)}
     selected = {}
     for equation in jaxpr.eqns:
@@ -92,12 +97,20 @@ def _select_early(run: jax.Array, program: Any, skipped: Sequence[Any]) -> list[
             outputs = jaxprs.bind(equation, [jaxprs.read(values, atom) for atom in equation.invars])
         for var, output in zip(equation.outvars, outputs, strict=True):
             if var in position:
-                output = selected[position[var]] = _select(run, output, skipped[position[var]])
+                # A frozen weight's update is zero either way, and XLA drops `weight + 0` only if it sees that.
+                is_frozen = position[var] >= len(old) and _makes_zeros(equation)
+                output = selected[position[var]] = output if is_frozen else _select(run, output, skipped[position[var]])
             values[var] = output
     return [
         selected[index] if index in selected else _select(run, jaxprs.read(values, atom), skipped[index])
         for index, atom in enumerate(jaxpr.outvars)
     ]
+
+
+def _makes_zeros(equation: Any) -> bool:
+    if equation.primitive is not core.primitives.broadcast_in_dim_p:
+        return False
+    return isinstance(equation.invars[0], core.Literal) and not np.any(equation.invars[0].val)
 
 
 def _select(run: jax.Array, new: Any, old: Any) -> Any:

@@ -28,6 +28,17 @@ def is_diff_state(argnum: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(argnum, _nnx().DiffState)
 
 
+def is_optimizer(value: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(value, _nnx().Optimizer)
+
+
+def optimizer_inputs(optimizer: Any, grads: Sequence[PyTree]) -> tuple[PyTree, list[PyTree]]:
+    """What an `nnx.Optimizer` gives its optax transformation: its state, and its part of each module's gradients."""
+    nnx = _nnx()
+    parts = [nnx.state(tree, optimizer.wrt, graph=True) for tree in grads if isinstance(tree, nnx.State)]
+    return nnx.as_pure(optimizer.opt_state), nnx.as_pure(parts)
+
+
 def is_parameter(value: Any) -> bool:
     return is_nnx_variable(value) and isinstance(value, _nnx().Param)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_numeric(leaf: Any) -> bool:
-    """An array or a Python number. Python booleans are switches, not data."""
+    """Whether `leaf` is an array or a Python number. A Python boolean counts as a setting, and not as a number."""
     return is_array(leaf) or (isinstance(leaf, int | float | complex) and not isinstance(leaf, bool))
 
 
@@ -56,6 +57,30 @@ def has_tracer(tree: PyTree) -> bool:
 def widen(tree: PyTree) -> PyTree:
     """Casts half-precision leaves to float32."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if is_array(x) and is_narrow(x.dtype) else x, tree)
+
+
+def for_equinox(updates: PyTree, params: PyTree) -> PyTree:
+    """Makes an Equinox model's float32 updates weakly typed, except where `params` shows that a weight is wide.
+
+    `equinox.apply_updates` is a bare `weight + update`, which an ordinary float32 update would turn into float32.
+    """
+    equinox = sys.modules.get("equinox")
+    if equinox is None:
+        return updates
+    wide = {path for path, leaf in jax.tree.leaves_with_path(params) if is_array(leaf) and not is_narrow(leaf.dtype)}
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, equinox.Module)
+
+    def weaken(path: tuple[Any, ...], update: Any) -> Any:
+        if path in wide or not is_array(update) or update.dtype != jnp.float32:
+            return update
+        return jax.lax.convert_element_type_p.bind(update, new_dtype=update.dtype, weak_type=True, sharding=None)
+
+    def weaken_module(path: tuple[Any, ...], node: Any) -> Any:
+        return jax.tree.map_with_path(lambda inside, x: weaken((*path, *inside), x), node) if is_module(node) else node
+
+    return jax.tree.map_with_path(weaken_module, updates, is_leaf=is_module)
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -100,19 +125,30 @@ def take_leaves(
     return taken, Remainder(structure, others)
 
 
-def trace(fn: Callable[[], PyTree]) -> tuple[Any, Remainder]:
+def trace(fn: Callable[[], PyTree], named_after: Any = None) -> tuple[Any, Remainder]:
     """The closed jaxpr of `fn`'s array results, and the rest of its result.
 
-    `fn` takes no arguments, so whatever it closes over and is no array stays static.
+    `fn` takes no arguments, so whatever it closes over and is no array stays static. JAX's errors say which function
+    was being traced, and `named_after` is the user's function that they should name.
     """
     remainders = []
 
-    def arrays_only() -> list[Any]:
+    def traced() -> list[Any]:
         arrays, remainder = take_leaves(fn(), is_array)
         remainders.append(remainder)
         return arrays
 
-    return jax.make_jaxpr(arrays_only)(), remainders[0]
+    return jax.make_jaxpr(name_after(traced, named_after))(), remainders[0]
+
+
+def name_after(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Makes JAX's errors about `wrapper` give the name and line of `original`. For None they say "<unknown>"."""
+    while isinstance(original, functools.partial):
+        original = original.func
+    if callable(original) and not hasattr(original, "__code__"):
+        original = type(original).__call__
+    vars(wrapper).update(__signature__=inspect.signature(wrapper), __wrapped__=original)
+    return wrapper
 
 
 @jax.tree_util.register_static
