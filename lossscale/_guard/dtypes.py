@@ -21,7 +21,7 @@ def params_for(inner_state: PyTree, params: PyTree) -> PyTree:
     """
 
     def asks(node: Any) -> bool:
-        return getattr(type(node), "needs_stored_params", False)
+        return hasattr(type(node), "needs_stored_params")
 
     states = list(filter(asks, jax.tree.leaves(inner_state, is_leaf=asks)))
     if not states:
