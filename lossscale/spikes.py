@@ -42,7 +42,8 @@ class SpikeRule:
         window: How many applied steps the deviation is taken over; at least 2.
         threshold: How many deviations make a spike.
         min_ratio: How many times the largest of the latest steps a spike is at least; 1 or more.
-        patience: After this many outliers in a row, or in quick succession, they become the new level.
+        patience: After this many outliers in a row they become the new level. So they do, a little later,
+            if over a third of the steps are outliers.
 
     Examples:
         >>> import optax

@@ -95,6 +95,7 @@ def test_a_lasting_change_of_level_is_accepted(factor, every):
     steps = skipped(norms)
     assert (steps[0], steps[-1] < 250) == (200, True)
     norms[380] *= 1e3
+    np.testing.assert_array_equal(applied_norms(norms)[300:380], norms[300:380])
     assert every > 1 or skipped(norms) == [*steps, 380]
 
 
@@ -120,6 +121,12 @@ def test_outliers_that_keep_coming_are_applied_shrunk(pattern, factor):
     assert (sizes[rare] > 0.8).mean() >= 0.8
     assert sizes[rare].max() < 8
     np.testing.assert_array_equal(sizes[~rare], usual[~rare])
+
+
+@pytest.mark.parametrize(("share", "factor"), [(0.02, 255), (0.15, 255), (0.15, 255**2)])
+def test_corrupt_batches_that_keep_coming_never_set_the_level(share, factor):
+    is_corrupt = (np.random.default_rng(2).random(3000) < share) & (LONG > 10)
+    assert applied_norms(noise(0.15, 3000) * np.where(is_corrupt, factor, 1)).max() < 2
 
 
 def test_sparse_rewards_are_learned_from():
