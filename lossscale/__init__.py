@@ -13,6 +13,7 @@ from lossscale.diagnostics.report import Report
 from lossscale.finite import all_finite, nonfinite_paths, select_tree
 from lossscale.gradients import grad, value_and_grad
 from lossscale.master_weights import with_master_weights
+from lossscale.narrow_state import with_narrow_state
 from lossscale.optimizer import apply_gradients, with_loss_scale, zero_on_overflow
 from lossscale.precision import MixedPrecision, mixed_precision
 from lossscale.rollback import keep_if_skipped
@@ -28,6 +29,7 @@ from lossscale.scalers import (
 )
 from lossscale.spikes import SpikeRule
 from lossscale.state import LossScaleState, StalledError, Stats, get_scaler, raise_if_stalled, stats
+from lossscale.stochastic_rounding import with_stochastic_rounding
 
 __version__ = "0.2.0"
 
@@ -68,6 +70,8 @@ __all__ = [
     "value_and_grad",
     "with_loss_scale",
     "with_master_weights",
+    "with_narrow_state",
+    "with_stochastic_rounding",
     "zero_on_overflow",
 ]
 

@@ -1,0 +1,251 @@
+"""An optimizer's running averages, held in bfloat16 or int8 between steps."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.core import meta
+from jax.typing import DTypeLike
+
+from lossscale._guard.dtypes import params_for
+from lossscale._guard.shards import replicate_beside
+from lossscale._memory import blocks, survey
+from lossscale._memory.rounding import keys_at, round_stochastically, seed_setting
+from lossscale._util.checks import describe
+from lossscale._util.trees import PyTree, has_tracer, is_array, is_nnx_variable, take_leaves, widen
+from lossscale.optimizer import Transformation, as_transformation, taken_by
+from lossscale.state import inner_attribute
+
+_TAKE_OVER = "To keep that state, use lossscale.config.migrate_state(old_state, tx.init(params))."
+
+
+class _Fields(NamedTuple):
+    narrowing_step: jax.Array
+    block_exponents: dict[str, Any]
+    inner_state: optax.OptState
+
+
+class NarrowState(_Fields):
+    """The state of `with_narrow_state`. Its fields are the checkpoint format.
+
+    Attributes:
+        narrowing_step: The number of updates so far, as a uint32 that wraps around. It selects the noise.
+        block_exponents: For int8, the scales of the nth leaf of `inner_state`, under the key "leaf_n".
+        inner_state: The state of the wrapped optimizer, with narrow leaves in their own shapes. Any other attribute
+            is read from it.
+    """
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return inner_attribute(self, name)
+
+    @property
+    def count(self) -> Any:
+        """The inner state's `count`, which the tuple method of that name would hide."""
+        return self.inner_state.count
+
+    def widened(self) -> optax.OptState:
+        """The wrapped optimizer's state in float32, to read it or to train on without the wrapper."""
+        leaves, structure = jax.tree.flatten(self.inner_state)
+        return jax.tree.unflatten(structure, [_read(self, position, leaf) for position, leaf in enumerate(leaves)])
+
+    def _replace(self, /, **changes: Any) -> "NarrowState":
+        """As a named tuple's, but the floating leaves of a new `inner_state` are stored like those they replace."""
+        state = super()._replace(**changes)
+        old, (new, structure) = jax.tree.leaves(self.inner_state), jax.tree.flatten(state.inner_state)
+        if len(old) != len(new):
+            return state
+        dtypes = {}
+        for position, (before, after) in enumerate(zip(old, new, strict=True)):
+            if not is_array(before) or jnp.shape(after) != before.shape:
+                continue
+            if before.dtype == jnp.float32:
+                new[position] = widen(after)
+            elif _is_stored_narrow(state, position, before) and survey.is_wider(after, before.dtype):
+                dtypes[position] = before.dtype
+        state = NarrowState(state.narrowing_step, state.block_exponents, jax.tree.unflatten(structure, new))
+        state = _narrowed(state, dtypes, seed=0) if dtypes else state
+        return _placed_like(state, self) if "inner_state" in changes else state
+
+
+def with_narrow_state(
+    inner: Transformation, dtype: DTypeLike = jnp.bfloat16, *, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Holds an optimizer's large running averages, such as Adam's moments, in bfloat16 or int8 between steps.
+
+    `inner` sees float32. Rounding is stochastic, so slow averages keep moving, and a value that is not zero does not
+    become zero. Leaves of under 4,096 elements stay as they are. So does state that rounding would spoil, such as a
+    copy of the parameters, a preconditioner or an accumulator, which is told apart by tracing `inner`.
+
+    Args:
+        inner: The optimizer. If none of its large leaves can be narrowed, `init` raises and says why.
+        dtype: `jnp.bfloat16`, or `jnp.int8`, which adds one byte for each block of 12 or more values.
+        seed: Selects the noise, which also depends on the step, the leaf and the element. Give every process the same.
+
+    Returns:
+        An optimizer whose state has a method `widened()`, which gives `inner`'s state in float32.
+
+    Examples:
+        >>> state = with_narrow_state(optax.adam(1e-3), jnp.int8).init({"w": jnp.ones((64, 64)), "b": jnp.ones(64)})
+        >>> {name: moment.dtype.name for name, moment in state.inner_state[0].nu.items()}
+        {'b': 'float32', 'w': 'int8'}
+    """
+    narrower = _Narrower(as_transformation("inner", inner), _dtype_setting(dtype), seed_setting(seed))
+    return optax.GradientTransformationExtraArgs(narrower.init, narrower.update)
+
+
+def _dtype_setting(dtype: Any) -> np.dtype:
+    for known in (jnp.bfloat16, jnp.int8):
+        if isinstance(dtype, type | str | np.dtype) and dtype in (known, np.dtype(known), np.dtype(known).name):
+            return np.dtype(known)
+    shown = getattr(dtype, "__name__", dtype) if isinstance(dtype, type | np.dtype) else describe(dtype)
+    raise ValueError(f"dtype must be jnp.bfloat16 or jnp.int8, which have the range for a second moment, got {shown}.")
+
+
+@dataclasses.dataclass(eq=False)
+class _Narrower:
+    inner: optax.GradientTransformationExtraArgs
+    dtype: np.dtype
+    seed: int
+    # What was found for each signature of `update`, since an eager run would trace `inner` again at every step.
+    checked: dict[Any, dict[int, np.dtype]] = dataclasses.field(default_factory=dict)
+
+    def init(self, params: PyTree) -> NarrowState:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            # optax.tree.map_params is asking which parts are shaped like the parameters. The exponents are not.
+            no_step = jnp.zeros((), jnp.uint32)
+            return NarrowState(no_step, no_step if self.dtype == jnp.int8 else {}, self.inner.init(params))  # type: ignore[arg-type]
+        dtypes = dict.fromkeys(survey.choose_leaves(self.inner, params, self.dtype), self.dtype)
+
+        def build(params: PyTree) -> NarrowState:
+            state = NarrowState(jnp.zeros((), jnp.uint32), {}, self.inner.init(widen(params)))
+            return _narrowed(state, dtypes, self.seed)
+
+        if not dtypes or has_tracer(params):
+            return replicate_beside(build(params), params)
+        return _compiled_beside(build, params)
+
+    def update(
+        self, updates: PyTree, state: NarrowState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, NarrowState]:
+        if not isinstance(state, NarrowState):
+            raise TypeError(f"The state must come from with_narrow_state's init, got {describe(state)}. {_TAKE_OVER}")
+        updates, params, extra = widen(updates), params_for(state.inner_state, params), taken_by(self.inner, extra)
+        leaves, structure = jax.tree.flatten(state.inner_state)
+        signature = (*extra, *((x.shape, x.dtype) for x in jax.tree.leaves((updates, state)) if is_array(x)))
+        if signature not in self.checked:
+            self.checked[signature] = self._check(updates, state, params, extra)
+        wide_dtypes = self.checked[signature]
+        for position, dtype in wide_dtypes.items():
+            leaves[position] = _read(state, position, leaves[position]).astype(dtype)
+        updates, inner_state = self.inner.update(updates, jax.tree.unflatten(structure, leaves), params, **extra)
+        state = NarrowState(state.narrowing_step + 1, state.block_exponents, inner_state)
+        return updates, _narrowed(state, dict.fromkeys(wide_dtypes, self.dtype), self.seed)
+
+    def _check(self, updates: PyTree, state: NarrowState, params: PyTree, extra: dict[str, Any]) -> dict[int, np.dtype]:
+        """`inner`'s own dtype for each narrow leaf, once they are known to be safe with these extra arguments too."""
+        leaves, structure = jax.tree.flatten(state.inner_state)
+        if not any(survey.is_large(x) or _is_stored_narrow(state, position, x) for position, x in enumerate(leaves)):
+            return {}
+        own = jax.tree.leaves(survey.initial_state(self.inner, updates if params is None else params)[0])
+        if len(own) != len(leaves):
+            raise ValueError(
+                f"The state has {len(leaves)} leaves, but the optimizer makes {len(own)} for these parameters. "
+                "Pass tx.update the params that tx.init was given."
+            )
+        wider = [position for position, leaf in enumerate(own) if survey.is_wider(leaf, self.dtype)]
+        narrow = [position for position in wider if leaves[position].dtype == self.dtype]
+        coded = {_key(position) for position in wider if leaves[position].dtype == jnp.int8}
+        is_wide = not narrow and any(survey.could_shrink(leaf, self.dtype) for leaf in own)
+        if is_wide or coded != set(state.block_exponents):
+            raise ValueError(f"The optimizer state was not saved by with_narrow_state in {self.dtype}. {_TAKE_OVER}")
+        wide = jax.tree.unflatten(structure, [own[at] if at in narrow else leaf for at, leaf in enumerate(leaves)])
+        survey.check_leaves(self.inner, narrow, updates, wide, params, extra)
+        return {position: own[position].dtype for position in narrow}
+
+
+def _key(position: int) -> str:
+    return f"leaf_{position}"
+
+
+def _is_stored_narrow(state: NarrowState, position: int, leaf: Any) -> bool:
+    return is_array(leaf) and (leaf.dtype == jnp.bfloat16 or _key(position) in state.block_exponents)
+
+
+def _read(state: NarrowState, position: int, leaf: Any) -> Any:
+    if _key(position) in state.block_exponents:
+        return blocks.decode(leaf, *jax.tree.leaves(state.block_exponents[_key(position)]))
+    return widen(leaf)
+
+
+def _narrowed(state: NarrowState, dtypes: dict[int, np.dtype], seed: int) -> NarrowState:
+    """`state` with the wide leaves at these positions rounded to these dtypes."""
+    key_of = keys_at(state.narrowing_step, "state", seed)
+    leaves, structure = jax.tree.flatten(state.inner_state)
+    boxes = [x for x in jax.tree.leaves(state.inner_state, is_leaf=_is_box) for _ in jax.tree.leaves(x)]
+    exponents = dict(state.block_exponents)
+    for position, dtype in dtypes.items():
+        values, name = jnp.asarray(leaves[position], jnp.float32), _key(position)
+        if dtype == jnp.int8:
+            old, box = jax.tree.flatten(exponents.get(name, boxes[position]))
+            counts = old[0].shape if name in exponents else blocks.exponent_shape(values.shape)
+            leaves[position], new = blocks.encode(values, counts, key_of(position))
+            exponents[name] = jax.tree.unflatten(box, [new])
+        else:
+            leaves[position] = round_stochastically(values, dtype, key_of(position), keep_nonzero=True).astype(dtype)
+    return NarrowState(state.narrowing_step, exponents, jax.tree.unflatten(structure, leaves))
+
+
+def _placed_like(state: NarrowState, model: NarrowState) -> NarrowState:
+    """`state` with each array on the devices of the same leaf of `model`."""
+    if has_tracer((state, model)) or len({jax.tree.structure(x) for x in (state, model)}) > 1:
+        return state
+
+    def place(leaf: Any, like: Any) -> Any:
+        fits = is_array(leaf) and getattr(like, "committed", False) and leaf.shape == like.shape
+        return jax.device_put(leaf, like.sharding) if fits else leaf
+
+    return jax.tree.map(place, state, model)
+
+
+def _is_box(node: Any) -> bool:
+    """Whether this is Flax's wrapper for an array's sharding names, which its exponents should have too."""
+    is_wrapper = isinstance(node, meta.AxisMetadata) or is_nnx_variable(node)
+    return is_wrapper and len(jax.tree.leaves(node)) == 1
+
+
+def _compiled_beside(build: Callable[[PyTree], NarrowState], params: PyTree) -> NarrowState:
+    """`build(params)` under `jit`, where the float32 state never exists, with each leaf placed like its parameter."""
+    arrays, rest = take_leaves(params, is_array)
+    remainders = []
+
+    def build_arrays(arrays: list[Any]) -> list[Any]:
+        results, remainder = take_leaves(build(rest.fill(arrays)), is_array)
+        remainders.append(remainder)
+        return results
+
+    types = jax.eval_shape(build_arrays, arrays)
+    shardings = _shardings(remainders[0].fill_alone(types), params)
+    return remainders[0].fill(jax.jit(build_arrays, out_shardings=shardings, keep_unused=True)(arrays))
+
+
+def _shardings(state: NarrowState, params: PyTree) -> list[Any]:
+    """For each array of `state`, the sharding of the parameter whose path its own ends with. None leaves it to XLA."""
+    placed = {path: x for path, x in jax.tree.leaves_with_path(params) if getattr(x, "committed", False)}
+
+    def sharding_of(path: tuple[Any, ...], leaf: Any) -> Any:
+        owners = (placed[path[start:]] for start in range(len(path) + 1) if path[start:] in placed)
+        return next((owner.sharding for owner in owners if owner.shape == leaf.shape), None)
+
+    inner = [sharding_of(path, leaf) for path, leaf in jax.tree.leaves_with_path(state.inner_state)]
+    by_name = {_key(position): sharding for position, sharding in enumerate(inner)}
+    exponents = [
+        blocks.exponent_sharding(leaf.shape, by_name[path[0].key])
+        for path, leaf in jax.tree.leaves_with_path(state.block_exponents)
+    ]
+    return [None, *exponents, *inner]

@@ -1,0 +1,110 @@
+"""Half-precision parameters with no master copy, whose small updates count on average."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lossscale._guard.shards import replicate_beside
+from lossscale._memory.rounding import Key, keys_at, round_stochastically, seed_setting
+from lossscale._util.checks import describe
+from lossscale._util.trees import PyTree, for_equinox, is_inexact_array, is_narrow, path_name, widen
+from lossscale.optimizer import Transformation, as_transformation, taken_by
+from lossscale.state import inner_attribute
+
+_LARGEST = float(jnp.finfo(jnp.float32).max)
+
+
+class StochasticRoundingState(NamedTuple):
+    """The state of `with_stochastic_rounding`. Its fields are the checkpoint format.
+
+    Attributes:
+        rounding_step: The number of updates so far, as a uint32 that wraps around. It selects the noise.
+        inner_state: The state of the wrapped optimizer, from which any other attribute is read.
+    """
+
+    rounding_step: jax.Array
+    inner_state: optax.OptState
+
+    @property
+    def needs_stored_params(self) -> bool:
+        """Tells `with_loss_scale` not to widen the parameters, whose type decides how they are rounded."""
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return inner_attribute(self, name)
+
+    @property
+    def count(self) -> Any:
+        """The inner state's `count`, which the tuple method of that name would hide."""
+        return self.inner_state.count
+
+
+def with_stochastic_rounding(inner: Transformation, *, seed: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Trains bfloat16 or float16 parameters with no float32 copy, by rounding each new weight up or down at random.
+
+    Rounding to nearest loses every update below half a weight's spacing. Here a weight lands on one of the two
+    neighbours of the float32 result, with that result as its mean. Leaves of wider types are updated as usual.
+    `inner` sees float32. The updates are float32 and lead exactly to the rounded weights, so nothing may scale
+    them afterwards: wrap the whole optimizer, learning rate included.
+
+    Args:
+        inner: The optimizer.
+        seed: Selects the noise, which also depends on the step, the leaf and the element. Give every process the same.
+
+    Returns:
+        An optimizer whose `update` needs `params`.
+
+    Examples:
+        >>> tx = with_stochastic_rounding(optax.sgd(1e-3))
+        >>> weights = jnp.ones(10_000, jnp.bfloat16)  # the next number below is 0.996
+        >>> updates, _ = tx.update(weights, tx.init(weights), weights)
+        >>> round(float(optax.apply_updates(weights, updates).mean(dtype=jnp.float32)), 4)
+        0.999
+    """
+    inner, seed = as_transformation("inner", inner), seed_setting(seed)
+
+    def init(params: PyTree) -> StochasticRoundingState:
+        return StochasticRoundingState(replicate_beside(jnp.zeros((), jnp.uint32), params), inner.init(widen(params)))
+
+    def update(
+        updates: PyTree, state: StochasticRoundingState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        if params is None:
+            raise ValueError("with_stochastic_rounding needs params. Call tx.update(grads, opt_state, params).")
+        if not isinstance(state, StochasticRoundingState):
+            raise TypeError(
+                f"The state must come from with_stochastic_rounding's init, got {describe(state)}. To keep the "
+                "state of a run without it, use lossscale.config.migrate_state(old_state, tx.init(params))."
+            )
+        updates, inner_state = inner.update(widen(updates), state.inner_state, widen(params), **taken_by(inner, extra))
+        updates = _onto_neighbours(updates, params, keys_at(state.rounding_step, "weights", seed))
+        return for_equinox(updates, params), StochasticRoundingState(state.rounding_step + 1, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _onto_neighbours(updates: PyTree, params: PyTree, key_of: Callable[[int], Key]) -> PyTree:
+    """Changes each half-precision weight's update into the step to a neighbour of its float32 result."""
+    # Masked leaves are numbered too, so that the parts of an optax.partition draw different noise.
+    listed = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    positions = {path: position for position, (path, _) in enumerate(listed)}
+
+    def adjust(path: tuple[Any, ...], update: Any, param: Any) -> Any:
+        if not (is_inexact_array(update) and is_inexact_array(param) and is_narrow(param.dtype)):
+            return update
+        if param.dtype not in (jnp.bfloat16, jnp.float16):
+            raise TypeError(
+                f"with_stochastic_rounding cannot train the {param.dtype} parameter {path_name(path)!r}. "
+                "Store it in bfloat16."
+            )
+        old = jnp.asarray(param, jnp.float32)
+        exact = old + update.astype(jnp.float32)
+        step = round_stochastically(exact, param.dtype, key_of(positions[path])) - old
+        # A step across zero between huge weights can overflow, and only -0.0 leaves a weight of -0.0 as it is.
+        step = jnp.where(step == 0, -0.0, jnp.clip(step, -_LARGEST, _LARGEST))
+        return jnp.where(jnp.isfinite(exact), step, update.astype(jnp.float32))
+
+    return jax.tree.map_with_path(adjust, updates, params, is_leaf=lambda node: node is None)
