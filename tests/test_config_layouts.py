@@ -84,6 +84,9 @@ def test_honoured(case):
     [
         {"Global": {"use_amp": False, "amp_level": "O2", "scale_loss": 8, "amp_custom_black_list": ["exp"]}},
         {"amp": False, "amp_level": "O2"},
+        {"FP16": {"enabled": False, "level": "O1"}},
+        {"Global": {"fp16": {"enabled": False}}},
+        {"Global": {"AMP": {"enable": "no", "level": "O2"}}, "train_batch_size": 8},
         {"FP16": {"level": "O0", "GradScaler": {"init_loss_scaling": 8}}},
         {"Global": {"use_ema": True, "use_sam": True, "scales": [1], "level": "debug", "precision": "fp32"}},
         {"Arch": {"dtype": "float16", "level": 3}, "mAP": True, "tmp": {"folder": "x"}, "ramp_up": 5},
@@ -131,9 +134,48 @@ def test_what_has_no_effect_is_named(config, named, enabled):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+OTHER_TOOLS = {
+    "DeepSpeed": [
+        {"fp16": {"enabled": False}, "gradient_clipping": 1.0},
+        {"fp16": {"enabled": "auto", "loss_scale": 0}, "optimizer": {"type": "AdamW"}},
+        {"FP16": {"Enabled": True}},
+        {"fp16": {"loss_scale": 128}},
+        {"bf16": {"enabled": True}},
+        {"bfloat16": {"enabled": True}, "optimizer": {"type": "Adam"}},
+        {"amp": {"enabled": True}},
+        {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+        {"fp16": {}, "zero_optimization": {"stage": 1}},
+        {"train_batch_size": 16},
+        {"enabled": True, "initial_scale_power": 12},
+    ],
+    "Accelerate": [
+        {"compute_environment": "LOCAL_MACHINE", "mixed_precision": False},
+        {"distributed_type": "MULTI_GPU", "fp16": True},
+        {"deepspeed_config": {"zero_stage": 2}, "mixed_precision": "bf16"},
+        {"mixed_precision": "fp8"},
+    ],
+}
+
+
+@pytest.mark.parametrize(("tool", "config"), [(tool, x) for tool, configs in OTHER_TOOLS.items() for x in configs])
+def test_a_file_of_another_tool_is_refused_by_name(tool, config):
+    with pytest.raises(ConfigError, match=f"configuration for {tool}, .* migration page"):
+        build_mixed_precision(config)
+
+
+@pytest.mark.filterwarnings("ignore:.*seems to be about mixed precision")
+@pytest.mark.parametrize("config", [x for configs in OTHER_TOOLS.values() for x in configs if "amp" not in x])
+def test_an_amp_section_added_to_such_a_file_is_read(config):
+    amp = build_mixed_precision({**config, "AMP": {"dtype": "bfloat16"}})
+    assert (amp.enabled, amp.policy) == (True, ls.get_policy("mixed_bfloat16"))
+
+
 @pytest.mark.parametrize(
     ("section", "message"),
     [
+        ({"dtype": "fp32"}, "AMP.dtype: unknown name 'fp32'.*use_amp: false"),
+        ({"dtype": ["bf16"]}, "AMP.dtype: unknown name"),
+        ({"scaling": 128}, "AMP.scaling: unknown name 128.*'per_tensor'"),
         ("O2", "AMP: expected keys and values"),
         ({"use_pure_fp61": True}, "Did you mean 'use_pure_fp16'"),
         ({"overrides": {"head": "mixed_float61"}}, "AMP.overrides.head: Unknown policy"),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from lossscale import scalers
-from lossscale.config import amp_layouts, strays
+from lossscale.config import amp_foreign, amp_layouts, strays
 from lossscale.precision import MixedPrecision, mixed_precision
 
 
@@ -21,7 +21,8 @@ def build_mixed_precision(amp_config: Mapping[str, Any] | None) -> MixedPrecisio
         The bundle. It is disabled for None, and for a file that does not ask for mixed precision.
 
     Raises:
-        ConfigError: If the `AMP` section has an unknown key, or a value that cannot be used.
+        ConfigError: If the `AMP` section has an unknown key, or a value that cannot be used, or if the file is
+            one of DeepSpeed or Accelerate.
 
     Examples:
         >>> amp = build_mixed_precision({"level": "O2", "scale_loss": 128.0, "use_dynamic_loss_scaling": True})
@@ -30,7 +31,9 @@ def build_mixed_precision(amp_config: Mapping[str, Any] | None) -> MixedPrecisio
         >>> build_mixed_precision({"Global": {"epochs": 10}}).enabled
         False
     """
-    if amp_config is not None and amp_layouts.is_file(amp_config):
+    is_file = amp_layouts.is_file(amp_config)
+    amp_foreign.refuse_other_formats(amp_config, has_paddle_section=is_file)
+    if amp_config is not None and is_file:
         request = amp_layouts.read_file(amp_config)
         strays.warn_of_amp_keys(amp_config, request)
     else:

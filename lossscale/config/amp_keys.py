@@ -3,10 +3,12 @@
 from typing import Any
 
 from lossscale.casting.policy import Policy, get_policy
-from lossscale.casting.settings import LEVELS
+from lossscale.casting.settings import LEVELS, Settings
 from lossscale.config import fields
-from lossscale.config.fields import IGNORED, ConfigError, Field, Parser, integer, number, one_of, switch
+from lossscale.config.fields import IGNORED, ConfigError, Field, integer, number, one_of, switch
 from lossscale.scalers import DEFAULT_MAX_SCALE, LARGEST_SCALE, SMALLEST_SCALE
+
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "fp32": "float32"}
 
 
 def _overrides(section: Any, path: str) -> dict[str, Policy]:
@@ -25,11 +27,34 @@ def _overrides(section: Any, path: str) -> dict[str, Policy]:
     return overrides
 
 
-def _dtype(*names: str) -> Parser:
-    """One of these dtypes, by its name or by a short one such as "fp16"."""
-    short = {"fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "fp32": "float32"}
-    allowed = {spelling: name for spelling, name in short.items() if name in names}
-    return lambda value, path: allowed.get(fields.fold(value)) or one_of(names)(value, path)
+def _dtype_name(value: Any) -> str:
+    return _SHORT_NAMES.get(fields.fold(value), fields.fold(value))
+
+
+def _compute_dtype(value: Any, path: str) -> str:
+    """What follows "mixed_" in the name of a policy. That prefix may be written too."""
+    name = _dtype_name(value).removeprefix("mixed_")
+    try:
+        get_policy(f"mixed_{name}")
+    except ValueError as error:
+        raise ConfigError(
+            f"{path}: unknown name {fields.describe(value)}. Write the type of a mixed policy, such as float16 or "
+            "bfloat16. For float32, write use_amp: false."
+        ) from error
+    return name
+
+
+def _scaling(value: Any, path: str) -> str:
+    name = fields.fold(value)
+    try:
+        Settings.of("mixed_float16", scaling=name)
+    except ValueError as error:
+        raise ConfigError(f"{path}: unknown name {fields.describe(value)}. Autocast's {error}") from error
+    return name
+
+
+def _reduce_dtype(value: Any, path: str) -> str:
+    return "float32" if _dtype_name(value) == "float32" else one_of(["float32"])(value, path)
 
 
 SECTION_KEYS = {
@@ -38,12 +63,12 @@ SECTION_KEYS = {
     "use_pure_fp16": Field(switch, False),
     "scale_loss": Field(number(SMALLEST_SCALE, DEFAULT_MAX_SCALE), None),
     "use_dynamic_loss_scaling": Field(switch, None),
-    "dtype": Field(_dtype("float16", "bfloat16", "float8"), "float16"),
+    "dtype": Field(_compute_dtype, "float16"),
     "allow": Field(fields.words, ()),
     "deny": Field(fields.words, ()),
     "overrides": Field(_overrides, None),
-    "scaling": Field(one_of(["per_tensor"]), None),
-    "reduce_dtype": Field(_dtype("float32"), None),
+    "scaling": Field(_scaling, None),
+    "reduce_dtype": Field(_reduce_dtype, None),
     "use_fp16_test": IGNORED,
     "use_promote": IGNORED,
 }

@@ -13,6 +13,7 @@ Section = Mapping[Any, Any]
 
 # A mapping with one of these is a whole file and not an AMP section.
 _FILE_KEYS = ("AMP", "FP16", "Global", "Optimizer", "Arch", "Architecture", "OptimizerBuilder", "Model", "_BASE_")
+_SWITCH_NAMES = ("enable", "enabled")
 _DEFAULTS = {name: field.default for name, field in KEYS.items()}
 _PADDLE_OCR = {"level": "O2"}
 _PADDLE_DETECTION = {"scale_loss": 1024.0, "use_dynamic_loss_scaling": True}
@@ -69,7 +70,8 @@ def _switches_on(parent: Section) -> bool:
 
 
 def _read_other_section(section: Section, path: str, *, is_plsc: bool) -> Request:
-    entries = [(f"{path}.", key, value) for key, value in section.items()]
+    # Many tools switch a section off with "enabled: false", which must not pass for a section that asks for float16.
+    entries = [(f"{path}.", "use_amp" if fields.fold(key) in _SWITCH_NAMES else key, x) for key, x in section.items()]
     for name, scaler in _subsections(section, "gradscaler"):
         entries.remove((f"{path}.", name, scaler))
         entries += [(f"{path}.{name}.", key, value) for key, value in scaler.items()]
