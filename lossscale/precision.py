@@ -12,10 +12,13 @@ from jax.typing import DTypeLike
 from lossscale import gradients
 from lossscale._util.trees import PyTree
 from lossscale._util.types import Arguments, Result
+from lossscale.casting.explain import Explanation, explain
 from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import wrap
+from lossscale.diagnostics.analysis import analyze_call
+from lossscale.diagnostics.report import Report
 from lossscale.optimizer import Transformation, with_loss_scale
 from lossscale.scalers import LossScale, ScalerSpec, as_scaler, noop
 
@@ -76,7 +79,7 @@ class MixedPrecision:
         """`value_and_grad` of `self.autocast(fn)`.
 
         Args:
-            fn: The float32 loss function.
+            fn: Your loss function, not yet autocast.
             source: This step's optimizer state, `TrainState` or `nnx.Optimizer`.
             argnums: The positional arguments to differentiate.
             has_aux: Whether `fn` returns `(loss, aux)`.
@@ -86,9 +89,53 @@ class MixedPrecision:
         """
         return gradients.value_and_grad(self.autocast(fn), source, argnums=argnums, has_aux=has_aux)
 
+    def explain(self, fn: Callable[..., Any], *args: Any) -> Explanation:
+        """`explain` with this bundle's settings.
+
+        Args:
+            fn: Your function, not yet autocast.
+            *args: Its arguments. Any array may be a `jax.ShapeDtypeStruct`.
+
+        Returns:
+            The dtype in which each matmul would run, and why.
+        """
+        level, overrides = self.level if self.enabled else "O0", dict(self._autocast.lists.overrides)
+        return explain(fn, *args, **{**self._keywords(), "level": level, "overrides": overrides})
+
+    def analyze(
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        *args: Any,
+        loss_scale: Any = None,
+        tolerance: float | None = None,
+        argnums: Any = 0,
+    ) -> Report:
+        """`analyze` with this bundle's settings.
+
+        Args:
+            loss_fn: Your loss function, not yet autocast. It returns the loss or `(loss, aux)`.
+            params: Its first argument.
+            *args: The other arguments, such as one batch.
+            loss_scale: A number, or an optimizer state. By default, the scale that this bundle's scaler starts with.
+            tolerance: As for `analyze`.
+            argnums: As for `analyze`.
+
+        Returns:
+            The report.
+        """
+        scale = self.scaler if loss_scale is None else loss_scale
+        settings = self._autocast if self.enabled else dataclasses.replace(self._autocast, level="O0")
+        return analyze_call(loss_fn, (params, *args), settings, loss_scale=scale, tolerance=tolerance, argnums=argnums)
+
+    def _keywords(self) -> dict[str, Any]:
+        """The settings under the names that `autocast` gives them."""
+        keywords = {**vars(self._autocast), **vars(self._autocast.lists)}
+        del keywords["lists"], keywords["by_alias"]
+        return keywords
+
     def __repr__(self) -> str:
-        settings = {**vars(self._autocast), **vars(self._autocast.lists), "scaler": self.scaler}
-        del settings["lists"], settings["by_alias"]
+        settings = {**self._keywords(), "scaler": self.scaler}
         return f"MixedPrecision({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 

@@ -161,6 +161,56 @@ def test_a_metric_whose_terms_cancel_is_judged_against_them():
     assert (report.changed_aux, report.is_accurate) == ({}, True)
 
 
+@both_halves
+def test_a_small_metric_that_is_wrong_many_times_over_is_a_finding(half):
+    """The distance from a target network that has barely moved."""
+    target = X @ (LAYERS["layer0"] * (1 + 3e-6))
+    report = ls.analyze(
+        lambda params: (body(params), {"lag": jnp.abs(X @ params["layer0"] - target).mean()}),
+        LAYERS,
+        policy=f"mixed_{half}",
+    )
+    assert (report.changed_aux["lag"].error > 10, report.is_accurate) == (True, False)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e4, 1e6, jnp.finfo("float32").min, -jnp.inf])
+@pytest.mark.sampled(2)
+def test_a_mask_in_a_result_hides_no_error_and_is_none_itself(fill):
+    def masked(frequency):
+        return lambda params: (body(params), jnp.where(X > 0, jnp.cos(frequency * X @ params["layer0"]), fill))
+
+    assert ls.analyze(masked(1), LAYERS).is_accurate
+    assert ls.analyze(masked(4000), LAYERS).changed_aux[""].error > 0.2
+
+
+def by_scan(stack):
+    return jax.lax.map(lambda w: X @ w, stack)
+
+
+@pytest.mark.parametrize(
+    ("apply", "axis", "name"),
+    [
+        (by_scan, 0, "heads[2]"),
+        (jax.vmap(lambda w: X @ w), 0, "heads[2]"),
+        (lambda stack: jnp.stack([X @ w for w in stack]), 0, "heads[2]"),
+        (lambda stack: jnp.stack([X @ stack[index] for index in range(3)]), 0, "heads[2]"),
+        (lambda stack: jnp.einsum("ebi,eio->ebo", jnp.stack([X] * 3), stack), 0, "heads[2]"),
+        (lambda stack: by_scan(stack.swapaxes(0, 1)), 1, "heads[:, 2]"),
+    ],
+    ids=["scan", "vmap", "iterated", "indexed", "experts", "second axis"],
+)
+@pytest.mark.sampled(2)
+def test_one_layer_of_a_stacked_parameter_is_a_finding(apply, axis, name):
+    def loss_with(weights):
+        return lambda params: (apply(params["heads"]) ** 2).mean((1, 2)) @ jnp.array(weights)
+
+    params = {"heads": jnp.stack([normal(seed, 8, 5) for seed in range(3)], axis)}
+    assert ls.analyze(loss_with([1.0, 1, 0]), params).is_accurate
+    report = ls.analyze(loss_with([1, 1, 1e-13]), params)
+    assert (report.gradient_error < 0.01, report.is_accurate) == (True, False)
+    assert f"the gradient of {name} is 100% off" in report._errors.worst
+
+
 def test_a_formula_that_cancels_in_the_loss_is_still_a_finding():
     def loss_fn(params):
         x, y = jnp.full((2, 32), 30.1), jnp.full((2, 32), 30.2)

@@ -180,6 +180,17 @@ def test_a_flushed_value_that_is_then_divided_by_is_repaired():
     assert report.suggested_deny == ["small"]
 
 
+def test_float32_is_not_blamed_for_what_a_scale_flushes():
+    def loss_fn(w):
+        with jax.named_scope("mix"):
+            return jnp.log(jnp.array([[1e20, 1e20], [1.0, 2]]) @ w).sum()
+
+    w = jnp.ones((2, 2))
+    assert ls.all_finite(jax.value_and_grad(loss_fn)(w))
+    report = ls.analyze(loss_fn, w, scaling="per_tensor")
+    assert (report.first_nonfinite.cause, report.suggested_deny) == ("rounding", ["mix"])
+
+
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize(
     "mask",

@@ -134,6 +134,29 @@ def test_otherwise_is_used_wherever_autocast_does_not_narrow(settings, expected)
     assert (matmul_dtypes(program.jaxpr), program.out_avals[0].dtype) == (expected.split(), jnp.float32)
 
 
+@pytest.mark.parametrize("otherwise", [None, jnp.float16, jnp.bfloat16])
+@pytest.mark.sampled(2)
+def test_analyze_takes_a_kernel_that_refuses_float32(otherwise):
+    seen = set()
+
+    def spied(x):
+        product = refuses_float32(x)
+        seen.add(x.dtype.name)
+        return product
+
+    marked = ls.half_precision(spied, otherwise=otherwise)
+
+    def loss_fn(w, attend=marked):
+        return jnp.mean(attend(X[:5, :6] @ w) ** 2)
+
+    w = W[:6, :3]
+    report = ls.analyze(loss_fn, w, loss_scale=64)
+    assert seen == {"float16", "float16" if otherwise == jnp.float16 else "bfloat16"}
+    exact = jax.grad(loss_fn)(w, lambda x: x @ x.T)
+    expected = relative_error(ls.grad(ls.autocast(loss_fn), ls.static(64))(w), exact)
+    assert (report.is_accurate, report.gradient_error) == (True, pytest.approx(expected, rel=0.05))
+
+
 def test_a_refusal_of_float32_names_otherwise():
     with pytest.raises(NotImplementedError, match=r"half_precision\(otherwise=jnp.bfloat16\)"):
         ls.half_precision(refuses_float32)(X)

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from lossscale._util.checks import real_setting
 from lossscale.casting.policy import Float8Policy
@@ -28,9 +29,7 @@ class Tolerance(NamedTuple):
     is_default: bool = True
 
     @classmethod
-    def of(cls, tolerance: Any, settings: Settings) -> "Tolerance":
-        if tolerance is None:
-            return _default_tolerance(settings)
+    def of(cls, tolerance: Any) -> "Tolerance":
         number = real_setting("tolerance", tolerance)
         if not number > 0:
             raise ValueError(f"tolerance must be a positive relative error, such as 0.05 for 5%, got {number:g}.")
@@ -38,12 +37,12 @@ class Tolerance(NamedTuple):
         return cls(number, number, parameter, is_default=False)
 
 
-def _default_tolerance(settings: Settings) -> Tolerance:
-    """Above what sound models show, which the performance page lists."""
+def default_tolerance(settings: Settings, own_types: Collection[np.dtype]) -> Tolerance:
+    """Those of the coarsest type, in the settings or the model. They lie above the errors of sound models."""
     policies = [settings.policy, *(policy for _, policy in settings.lists.overrides)]
-    if any(isinstance(policy, Float8Policy) for policy in policies):
+    if any(isinstance(policy, Float8Policy) for policy in policies) or any(x.itemsize == 1 for x in own_types):
         return Tolerance(loss=0.05, gradient=0.5, parameter=0.7)
-    if jnp.dtype(jnp.bfloat16) in settings.compute_dtypes:
+    if jnp.dtype(jnp.bfloat16) in {*settings.compute_dtypes, *own_types}:
         return Tolerance(loss=0.02, gradient=0.15, parameter=0.3)
     return Tolerance(loss=0.005, gradient=0.05, parameter=0.2)
 
@@ -92,7 +91,8 @@ class Errors:
 
     Attributes:
         judged_loss: The loss's error, relative to the terms that cancel in it if those are larger than the loss.
-        parameters: Leaves out those whose gradient is zero in truth.
+        parameters: Each parameter's gradient, except those that are zero in truth.
+        layers: The same for each layer of a stacked parameter, with a name such as "blocks/kernel[3]".
     """
 
     tolerance: Tolerance
@@ -101,6 +101,7 @@ class Errors:
     gradient: float
     parameters: dict[str, Distance]
     aux: dict[str, Change]
+    layers: Sequence[tuple[str, Distance]] = ()
 
     @property
     def excess(self) -> float:
@@ -118,7 +119,7 @@ class Errors:
             f"the loss is {percent(self.loss)} off": self.judged_loss / self.tolerance.loss,
             f"the gradient is {percent(self.gradient)} off": self.gradient / self.tolerance.gradient,
         }
-        for path, apart in self.parameters.items():
+        for path, apart in (*self.parameters.items(), *self.layers):
             words = f"the gradient of {path or 'the parameter'} is {percent(apart.error)} off"
             excesses[words] = apart.error / self.tolerance.parameter
         for path, change in self.aux.items():

@@ -73,12 +73,18 @@ class Findings:
         culprits: The places to deny.
         is_cured: With those denied, the run is within tolerance.
         alternative: Other settings that are within tolerance with no place denied.
+        is_models_own: The damage is there with no autocast. The culprits are then places for the user to edit.
     """
 
     damage: str = ""
     culprits: Sequence[str] = ()
     is_cured: bool = False
     alternative: str = ""
+    is_models_own: bool = False
+
+    @property
+    def to_deny(self) -> Sequence[str]:
+        return () if self.is_models_own else self.culprits
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -117,6 +123,8 @@ class Report:
     _findings: Findings
     _deny_repairs: bool
     _scales_each_tensor: bool
+    _own_precision: str = ""  # the coarsest type that the model itself rounds to
+    _caveats: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -139,8 +147,8 @@ class Report:
 
     @property
     def advice(self) -> str:
-        """The verdict in one sentence: what went wrong, and what to do."""
-        return _advise(self)
+        """The verdict in one sentence: what went wrong, and what to do. Any caveat follows it."""
+        return " ".join([_advise(self), *self._caveats])
 
     @property
     def is_accurate(self) -> bool:
@@ -215,6 +223,8 @@ def _advise(report: Report) -> str:
             f"moves a gradient by {percent(rule.error)}: use scaling='per_tensor' or bfloat16, which need no loss "
             "scale, or move that step into the optimizer."
         )
+    if report._findings.is_models_own:
+        return _on_own_types(report)
     if report._findings.culprits:
         return _on_culprits(report)
     return _on_accurate(report) if report.is_accurate else _on_inaccurate(report)
@@ -238,11 +248,11 @@ def _on_nonfinite(report: Report, found: NonFinite) -> str:
         )
     if found.phase == "backward" and found.cause == "overflow":
         floor = ", with min_scale as low" if report.suggested_scale < 1 else ""
-        deny = f", and {_deny(report)}" if report._findings.culprits else ""
+        deny = f", and {_deny(report)}" if report._findings.to_deny else ""
         return (
             f"Backward overflow {where} at scale {readable(report.loss_scale)}: start from scale {scale}{floor}{deny}."
         )
-    if report._deny_repairs or report._findings.culprits:
+    if report._deny_repairs or report._findings.to_deny:
         remedy = _deny(report)
     else:
         remedy = "compute that line and its inputs in float32, with full_precision() and no half dtype of its own"
@@ -253,9 +263,22 @@ def _on_nonfinite(report: Report, found: NonFinite) -> str:
     )
 
 
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED_PLACES]) + " and more" * (len(names) > _NAMED_PLACES)
+
+
+def _on_own_types(report: Report) -> str:
+    findings = report._findings
+    where = f" in {listed(findings.culprits)}" if findings.culprits else ""
+    remedy = "write that part in float32" if findings.culprits else "write it in float32, and let autocast narrow it"
+    return (
+        f"Because of the model's own {report._own_precision}{where}, {findings.damage} even without autocast: {remedy}."
+    )
+
+
 def _on_culprits(report: Report) -> str:
     findings = report._findings
-    places = ", ".join(findings.culprits[:_NAMED_PLACES]) + " and more" * (len(findings.culprits) > _NAMED_PLACES)
+    places = listed(findings.culprits)
     damage = findings.damage or "sums that float32 gives exactly are rounded"
     left = "" if findings.is_cured else ", which leaves only rounding that is spread over the model"
     return f"Because of {report._precision} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."

@@ -1,5 +1,6 @@
 """Running a traced program one equation at a time, so that each result can be measured and then freed."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,19 +15,32 @@ from jax.extend import core
 
 from lossscale._jax import frames, jaxprs, primitives
 from lossscale._quantize import product
+from lossscale._util.trees import is_inexact_array, is_narrow
 from lossscale.casting._trace.regions import Region
 from lossscale.diagnostics._measure.sharded import replay_shard_map
 
 _CALLS = primitives.PLAIN_CALLS | primitives.CUSTOM_CALLS | {"remat2"}
-_DEPEND_ON_DTYPE = frozenset({"bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "call_hi_primitive"})
+# These are compiled for their types, or read their bits.
+_FIXED_TYPES = frozenset({"bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "pallas_call"})
 _WRITE_TO_REF = frozenset({"swap", "addupdate"})
 _ONLY_PRINT = frozenset({"debug_print", "debug_callback"})
 # Inside a shard_map a scan is unrolled and compiled, so a longer one counts as one operation.
 _LONGEST_UNROLLED = 64
+_DEFAULT_ALGORITHM = lax.DotAlgorithmPreset.DEFAULT
 
 
 def is_half(dtype: Any) -> bool:
     return dtype in (jnp.float16, jnp.bfloat16)
+
+
+def narrow_types(equation: Any, *, results_only: bool = False) -> set[np.dtype]:
+    """The floating types narrower than float32 among an equation's operands and results."""
+    atoms = equation.outvars if results_only else (*equation.invars, *equation.outvars)
+    return set(filter(is_narrow, map(_dtype, atoms)))
+
+
+def _dtype(atom: Any) -> Any:
+    return getattr(atom.aval, "dtype", None)
 
 
 class Site(NamedTuple):
@@ -58,17 +72,25 @@ Observer = Callable[[Site | None, Any, Any, Sequence[Any]], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Loops and branches run in Python, so their bodies are seen step by step.
+    """An interpreter for traced programs. Loops and branches run in Python, so their bodies are seen step by step.
 
     Attributes:
         observe: Gives each result its note, or is None if only the results are wanted.
-        widened: Half-precision values are computed in float32, which shows what they should have been.
+        widened: Values narrower than float32 are computed in float32, which shows what they should have been.
+        rounds: In a widened run, the sites that keep their traced types all the same.
+        nudge: Each matmul's result changes by this share, which changes the roundings after it.
+        left_narrow: Collects the sites that a widened run could not widen.
+        is_traced: The values are tracers, as inside a `shard_map`, so no branch can be chosen in Python.
     """
 
     observe: Observer | None
     widened: bool
-    inside_shard_map: bool = False
+    rounds: Callable[[Site], bool] | None = None
+    nudge: float = 0.0
+    left_narrow: list[Site] = dataclasses.field(default_factory=list)
+    is_traced: bool = False
     _contents_notes: dict[int, Noted] = dataclasses.field(default_factory=dict)  # by the identity of a Ref
+    _wide_programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # so that a loop compiles each once
 
     def run(self, program: Any, args: Sequence[Noted], caller: Site = _TOP) -> list[Noted]:
         jaxpr, consts = jaxprs.open_up(program)
@@ -89,7 +111,7 @@ class Replay:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _given(self, array: Any, atom: Any) -> Noted:
-        dtype = getattr(atom.aval, "dtype", None)
+        dtype = _dtype(atom)
         array = np.asarray(array, dtype) if isinstance(array, float) else array
         if isinstance(array, jax.Ref):  # a copy, so that the user's is left as it is
             return Noted(jax.new_ref(self._widen(array[...])), self._note(None, dtype, array[...], ()))
@@ -102,7 +124,7 @@ class Replay:
         return self.observe(site, dtype, array[...] if isinstance(array, jax.Ref) else array, notes)
 
     def _widen(self, array: Any) -> Any:
-        return array.astype(np.float32) if self.widened and is_half(getattr(array, "dtype", None)) else array
+        return array.astype(np.float32) if self.widened and is_narrow(getattr(array, "dtype", None)) else array
 
     def _step(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
         params = equation.params
@@ -113,21 +135,21 @@ class Replay:
         if equation.primitive is product.product_p:
             avals = (atom.aval for atom in equation.invars)
             return self.run(jax.make_jaxpr(functools.partial(product.evaluate, **params))(*avals), inputs, site)
-        if site.primitive == "reduce_precision" and is_half(equation.invars[0].aval.dtype):
-            return inputs  # it only keeps the compiler from skipping a rounding
+        if site.primitive == "reduce_precision" and (self._widens(site) or _keeps_every_bit(equation)):
+            return inputs
         if site.primitive == "shard_map":
             return self._shard_map(equation, inputs, site)
         if site.primitive == "cond" and not isinstance(inputs[0].array, jax.core.Tracer):
             return self.run(params["branches"][int(inputs[0].array)], inputs[1:], site)
-        if site.primitive == "scan" and 0 < params["length"] <= (
-            _LONGEST_UNROLLED if self.inside_shard_map else math.inf
-        ):
+        if site.primitive == "scan" and 0 < params["length"] <= (_LONGEST_UNROLLED if self.is_traced else math.inf):
             return self._scan(equation, inputs, site)
-        if site.primitive == "while" and params["cond_jaxpr"].out_avals[0].shape == () and not self.inside_shard_map:
+        if site.primitive == "while" and params["cond_jaxpr"].out_avals[0].shape == () and not self.is_traced:
             return self._while(equation, inputs, site)
-        arrays = self._bind(equation, [value.array for value in inputs])
+        arrays = self._bind(equation, [value.array for value in inputs], site)
+        if self.nudge and site.primitive in primitives.MATMULS and is_inexact_array(arrays[0]):
+            arrays = [arrays[0] * (1 + self.nudge)]
         results = [
-            Noted(array, self._note(site, getattr(var.aval, "dtype", None), array, inputs))
+            Noted(array, self._note(site, _dtype(var), array, inputs))
             for var, array in zip(equation.outvars, arrays, strict=True)
         ]
         if site.primitive in _WRITE_TO_REF:
@@ -137,24 +159,52 @@ class Replay:
 
     def _shard_map(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
         def body(observe: Observer, shards: list[tuple[Any, Any]]) -> list[Noted]:
-            inner = Replay(observe, self.widened, inside_shard_map=True)
+            inner = self._traced(observe)
             return inner.run(equation.params["jaxpr"], [Noted(*shard) for shard in shards], site)
 
         return [Noted(*result) for result in replay_shard_map(equation, inputs, body, self.observe)]
 
-    def _bind(self, equation: Any, arrays: list[Any]) -> list[Any]:
-        if not self.widened:
+    def _traced(self, observe: Observer | None) -> "Replay":
+        return dataclasses.replace(self, observe=observe, is_traced=True, _contents_notes={})
+
+    def _widens(self, site: Site) -> bool:
+        return self.widened and not (self.rounds and self.rounds(site))
+
+    def _bind(self, equation: Any, arrays: list[Any], site: Site) -> list[Any]:
+        if not self.widened or not any(map(_narrows, (equation, *jaxprs.nested_equations(equation)))):
             return jaxprs.bind(equation, arrays)
-        if equation.primitive.name in _DEPEND_ON_DTYPE or jaxprs.programs(equation):
-            dtypes = [getattr(atom.aval, "dtype", None) for atom in equation.invars]
-            arrays = [x.astype(dtype) if is_half(dtype) else x for x, dtype in zip(arrays, dtypes, strict=True)]
-            return [*map(self._widen, jaxprs.bind(equation, arrays))]
-        halves = [name for name, value in equation.params.items() if isinstance(value, np.dtype) and is_half(value)]
-        if equation.primitive.name == "convert_element_type" and isinstance(arrays[0], jax.Array):
-            target = np.float32 if halves else equation.params["new_dtype"]
-            if arrays[0].dtype == target:
+        if self._widens(site):
+            if site.primitive not in _FIXED_TYPES:
+                with contextlib.suppress(Exception):  # a kernel such as cuDNN's attention refuses float32
+                    return self._bind_wide(equation, arrays, site)
+            if site.primitive != "bitcast_convert_type":
+                self.left_narrow.append(site)
+        dtypes = map(_dtype, equation.invars)
+        arrays = [x.astype(dtype) if is_narrow(dtype) else x for x, dtype in zip(arrays, dtypes, strict=True)]
+        return [*map(self._widen, jaxprs.bind(equation, arrays))]
+
+    def _bind_wide(self, equation: Any, arrays: list[Any], site: Site) -> list[Any]:
+        narrow = [name for name, value in equation.params.items() if isinstance(value, np.dtype) and is_narrow(value)]
+        changed: dict[str, Any] = dict.fromkeys(narrow, np.dtype(np.float32))
+        if site.primitive == "convert_element_type" and isinstance(arrays[0], jax.Array):
+            is_wide_already = arrays[0].dtype == changed.get("new_dtype", equation.params["new_dtype"])
+            if is_wide_already:
                 return arrays  # no copy
-        return jaxprs.bind(equation, arrays, **dict.fromkeys(halves, np.dtype(np.float32)))
+        if _has_algorithm(equation):
+            changed["precision"] = (lax.Precision.HIGHEST,) * 2
+        # Even a scatter holds a program, in which it adds.
+        changed |= jaxprs.with_programs(equation, [self._wide_program(x, site) for x in jaxprs.programs(equation)])
+        return [*map(self._widen, jaxprs.bind(equation, arrays, **changed))]
+
+    def _wide_program(self, program: Any, site: Site) -> Any:
+        def run(*arrays: Any) -> list[Any]:
+            return [x.array for x in self._traced(None).run(program, [Noted(array, None) for array in arrays], site)]
+
+        if program not in self._wide_programs:
+            inputs = jaxprs.open_up(program)[0].invars
+            avals = (x.aval.update(dtype=np.dtype(np.float32)) if is_narrow(_dtype(x)) else x.aval for x in inputs)
+            self._wide_programs[program] = jax.make_jaxpr(run)(*avals)
+        return self._wide_programs[program]
 
     def _scan(self, equation: Any, inputs: list[Noted], site: Site) -> list[Noted]:
         body, positions = equation.params["jaxpr"], jaxprs.loop_operands(equation)
@@ -187,6 +237,22 @@ class Replay:
         while self.run(condition, [*inputs[:first_of_body], *carry], site)[0].array:
             carry = self.run(body, [*inputs[first_of_body:first_carried], *carry], site)
         return carry
+
+
+def _narrows(equation: Any) -> bool:
+    return bool(narrow_types(equation)) or _has_algorithm(equation)
+
+
+def _has_algorithm(equation: Any) -> bool:
+    """Whether a matmul names the types that it rounds to, as `jax.nn.dot_product_attention` does."""
+    precision = equation.params.get("precision")
+    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) and precision is not _DEFAULT_ALGORITHM
+
+
+def _keeps_every_bit(reduce_precision: Any) -> bool:
+    """Whether it only keeps the compiler from skipping a rounding. Running it would flush subnormal values."""
+    info, params = jnp.finfo(_dtype(reduce_precision.invars[0])), reduce_precision.params
+    return params["exponent_bits"] >= info.nexp and params["mantissa_bits"] >= info.nmant
 
 
 def _last_uses(jaxpr: Any) -> list[list[Any]]:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lossscale._util.trees import widen
+from lossscale._util.trees import is_inexact_array, widen
 from lossscale.diagnostics.comparison import Distance
 
 # Histogram bin i counts magnitudes from 2**EXPONENTS[i] up to twice that.
@@ -20,6 +21,8 @@ _HISTOGRAM_SAMPLE = 2**18
 _PADDED_SIZES = (2**10, 2**16)
 # Counts, indices and coordinates are multiples of this, and float32 adds them up exactly. Learned values are not.
 _GRID = 1 / 16
+# A mask is at least 2**9, and its exponent lies this far above that of the next smaller value.
+_MASK_EXPONENT, _MASK_GAP = 9, 4
 
 
 class Extremes(NamedTuple):
@@ -86,9 +89,9 @@ def distance(actual: Any, exact: Any) -> Distance:
 
 @jax.jit
 def _distance(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, ...]:
-    actual, exact = (_gathered(jnp.atleast_1d(x)) for x in (actual, exact))
+    actual, exact = (_gathered(jnp.atleast_1d(widen(x))) for x in (actual, exact))
     differs = (actual != exact) & ((actual == actual) | (exact == exact))  # two NaNs agree
-    actual, exact = (x.astype(jnp.promote_types(widen(x).dtype, jnp.float32)) for x in (actual, exact))
+    actual, exact = (x.astype(x.dtype if is_inexact_array(x) else jnp.float32) for x in (actual, exact))
     size = jnp.abs(jnp.where(jnp.isfinite(exact), exact, 0))
     largest, _ = _reduce_together(lax.max, [size, differs.astype(size.dtype)])
     unit = jnp.where(largest > 0, largest, 1)  # so that no square leaves float32's range
@@ -99,8 +102,39 @@ def _distance(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, ...]:
     return largest, unit, *by_row.reshape(len(terms), -1).sum(1)
 
 
+def layers(array: Any, axes: Sequence[int]) -> Iterator[tuple[str, Any]]:
+    """Each layer of a stack, with its index as Python writes it, such as "[:, 2]"."""
+    array = _gathered(jnp.asarray(array))
+    for index in np.ndindex(*(array.shape[axis] for axis in axes)):
+        chosen, layer = dict(zip(axes, index, strict=True)), array
+        for axis, position in chosen.items():
+            layer = lax.dynamic_index_in_dim(layer, position, axis)
+        yield f"[{', '.join(str(chosen.get(axis, ':')) for axis in range(max(axes) + 1))}]", layer
+
+
+def distance_beside_masks(actual: Any, exact: Any) -> Distance:
+    """Like `distance`, but a few huge values, such as a mask of -1e9, cannot hide the error of the others.
+
+    Wherever a gap in the magnitudes has huge values of one sign above it, the values below it are judged alone too.
+    """
+    if not jnp.issubdtype(exact.dtype, jnp.floating) or extremes(exact).largest < 2**_MASK_EXPONENT:
+        return distance(actual, exact)
+    actual, exact = (_gathered(jnp.asarray(widen(x))) for x in (actual, exact))
+    size = jnp.abs(jnp.where(jnp.isfinite(exact), exact, 0))
+    exponents = jnp.frexp(jnp.where(size > 0, size, size.max()))[1] - 1
+    present = EXPONENTS[np.asarray(jnp.bincount(exponents.ravel() - EXPONENTS[0], length=len(EXPONENTS))) > 0]
+    gaps = [high for low, high in itertools.pairwise(present) if high >= max(_MASK_EXPONENT, low + _MASK_GAP)]
+    masks = [size >= 2.0 ** int(high) for high in gaps]
+    masks = [mask for mask in masks if not ((mask & (exact > 0)).any() and (mask & (exact < 0)).any())]
+    if masks:  # a mask that is each type's lowest number differs between the runs, and masks all the same
+        actual = jnp.where((exact <= -1e9) & (actual <= -1e4), exact, actual)
+    parts = [distance(jnp.where(mask, 0, actual), jnp.where(mask, 0, exact)) for mask in masks]
+    whole = distance(actual, exact)
+    return max([whole, *parts], key=lambda part: part.error)._replace(changed=whole.changed, is_whole=whole.is_whole)
+
+
 class Exactness(NamedTuple):
-    """Whether an array holds only such values as counts, and whether half precision would change one."""
+    """Whether an array holds only multiples of 1/16, as counts do, and whether half precision would round one."""
 
     on_grid: bool = False
     is_rounded: bool = False

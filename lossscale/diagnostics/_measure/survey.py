@@ -49,13 +49,13 @@ class _Note(NamedTuple):
 
 @dataclasses.dataclass
 class Survey:
-    """Follows non-finite values to the results, so that a mask or a discarded branch is no finding.
+    """What one replay shows. A non-finite value counts if it reaches a result, so a mask or an unused branch does not.
 
     Attributes:
         tallies: By module path. Of a gradient program, only the values that the scale multiplies.
         overflows: Where values first become too large for half precision, in order.
         narrowed: Where the forward pass makes values narrower than float32, or multiplies such values.
-        rounded_sums: The matmuls of such values as counts and indices that half precision would round.
+        rounded_sums: The matmuls that float32 computes exactly, such as those of counts, and half precision rounds.
         origin: Where the non-finite results began, if there are any.
     """
 
@@ -70,14 +70,14 @@ class Survey:
 
     @classmethod
     def of_loss(cls, program: Any, *, widened: bool) -> "Survey":
-        """Only a widened run is tallied."""
+        """Surveys a forward pass. Only a widened run fills the tallies."""
         survey = cls(widened, None)
         survey.origin = _most_suspect([result.note for result in Replay(survey._observe, widened).run(program, [])])
         return survey
 
     @classmethod
     def of_gradient(cls, program: GradientProgram, scale: float, *, widened: bool) -> "Survey":
-        """A widened run is at scale 1, and moves the limits instead."""
+        """Surveys a backward pass. A widened run is at scale 1, and divides the limits by `scale` instead."""
         survey = cls(widened, scale)
         argument = Noted(jnp.float32(1 if widened else scale), _Note(scaled=True))
         results = Replay(survey._observe, widened).run(program.jaxpr, [argument])

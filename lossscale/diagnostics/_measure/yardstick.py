@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,22 +11,34 @@ import numpy as np
 from lossscale._jax import primitives
 from lossscale.diagnostics._measure.programs import GradientProgram, Outcome
 from lossscale.diagnostics._measure.replay import Noted, Replay, Site
-from lossscale.diagnostics._measure.summaries import distance
+from lossscale.diagnostics._measure.summaries import distance, distance_beside_masks, layers
 from lossscale.diagnostics.comparison import Change, Distance, Errors, Tolerance, joint_error
 
 # A gradient that moves this much when only float32's roundings change is zero in truth, as a bias before a norm's is.
 _FLOAT32_NOISE = 0.003
+# A result that moves by this share when each matmul changes in its last bits is zero in truth. Its values are then
+# accepted while they stay negligible.
+_NOISY_RESULT, _NEGLIGIBLE = 0.3, 0.01
+_NUDGES = (2.0**-23, -(2.0**-23), 2.0**-22)
 # A shorter sum is a formula, such as x² + y² - 2xy, and one that cancels is a fault.
 _FEWEST_TERMS = 16
 _ADD_UP = primitives.COPIES | {"add", "add_any", "sub", "neg", "convert_element_type"}
 
 
 class Yardstick:
-    """The float32 run, against which others are measured."""
+    """The float32 run, against which others are measured.
 
-    def __init__(self, program: GradientProgram, tolerance: Tolerance, scale: float = 1.0) -> None:
-        self.program, self.tolerance, self.scale = program, tolerance, scale
-        self.exact = program.run(scale)
+    Attributes:
+        stacks: The axes that count the layers of each stacked parameter.
+        left_narrow: The operations that could not run in float32.
+    """
+
+    def __init__(
+        self, program: GradientProgram, tolerance: Tolerance, stacks: Mapping[str, Sequence[int]], scale: float = 1.0
+    ) -> None:
+        self.program, self.tolerance, self.stacks, self.scale = program, tolerance, stacks, scale
+        self.left_narrow = list[Site]()
+        self.exact = program.run(scale, left_narrow=self.left_narrow)
 
     def measure(self, outcome: Outcome) -> Errors:
         grads = {path: distance(outcome.grads[path], exact) for path, exact in self.exact.grads.items()}
@@ -40,7 +52,14 @@ class Yardstick:
             gradient=joint_error(grads.values()),
             parameters={path: apart for path, apart in grads.items() if not self._is_zero_in_truth(path, apart)},
             aux={path: change for path, change in changes.items() if change},
+            layers=[(name, x) for name, x in self._layer_distances(outcome) if not self._is_zero_in_truth(name, x)],
         )
+
+    def _layer_distances(self, outcome: Outcome) -> Iterator[tuple[str, Distance]]:
+        for path, axes in self.stacks.items():
+            both = layers(outcome.grads[path], axes), layers(self.exact.grads[path], axes)
+            for (index, actual), (_, exact) in zip(*both, strict=True):
+                yield f"{path or 'the parameter'}{index}", distance(actual, exact)
 
     def _is_zero_in_truth(self, path: str, apart: Distance) -> bool:
         return apart.norm == 0 or (apart.error > self.tolerance.gradient and path in self._noisy_paths)
@@ -48,8 +67,17 @@ class Yardstick:
     @functools.cached_property
     def _noisy_paths(self) -> set[str]:
         # A scale that is no power of two changes every rounding of the backward pass, and nothing else.
-        again = self.program.run(self.scale * 0.7).grads
-        return {path for path, exact in self.exact.grads.items() if distance(again[path], exact).error > _FLOAT32_NOISE}
+        again = self.program.run(self.scale * 0.7)
+        whole = [(path, distance(again.grads[path], exact)) for path, exact in self.exact.grads.items()]
+        return {name for name, apart in (*whole, *self._layer_distances(again)) if apart.error > _FLOAT32_NOISE}
+
+    @functools.cached_property
+    def _noisy_results(self) -> set[str]:
+        """The auxiliary results that are only rounding error in float32 too, such as the mean after a norm."""
+        runs = (self.program.run(self.scale, nudge=nudge).aux for nudge in _NUDGES)
+        return {
+            path for run in runs for path, x in run.items() if distance(x, self.exact.aux[path]).error > _NOISY_RESULT
+        }
 
     @functools.cached_property
     def _cancelled(self) -> Outcome:
@@ -57,7 +85,7 @@ class Yardstick:
 
     def _change(self, path: str, value: Any) -> Change | None:
         exact = self.exact.aux[path]
-        apart, size = distance(value, exact), jnp.size(exact)
+        apart, size = distance_beside_masks(value, exact), jnp.size(exact)
         if not apart.changed:
             return None
         is_integer = not jnp.issubdtype(exact.dtype, jnp.inexact) or (apart.is_whole and apart.norm > 0)
@@ -65,11 +93,11 @@ class Yardstick:
         return Change(apart.changed, size, apart.error, is_integer) if matters else None
 
     def _is_ordinary_rounding(self, path: str, apart: Distance, size: int) -> bool:
-        # Such as the mean of a normalised value, where both runs give only their own rounding error.
-        is_zero_in_truth = apart.error > 100 and apart.difference < 0.01 * math.sqrt(size)
-        if apart.error <= self.tolerance.gradient or is_zero_in_truth:
+        if apart.error <= self.tolerance.gradient:
             return True
-        return size == 1 and _error_beside(apart, self._cancelled.aux[path]) <= self.tolerance.gradient
+        if size == 1 and _error_beside(apart, self._cancelled.aux[path]) <= self.tolerance.gradient:
+            return True
+        return apart.difference < _NEGLIGIBLE * math.sqrt(size) and path in self._noisy_results
 
 
 def _error_beside(apart: Distance, cancelled: float) -> float:
@@ -87,7 +115,7 @@ def _cancelled_sizes(program: GradientProgram) -> Outcome:
     A mean of centred advantages is zero in truth, so ordinary rounding of its terms can be any multiple of it.
     """
     one = jnp.float32(1)
-    results = Replay(_observe, widened=False).run(program.jaxpr, [Noted(one, _Note(one))])
+    results = Replay(_observe, program.widened).run(program.jaxpr, [Noted(one, _Note(one))])
     return program.outcome_of([result.note.cancelled for result in results])
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from lossscale._jax import primitives
 from lossscale._util import paths
 from lossscale.casting import selectors
-from lossscale.diagnostics._measure.programs import Subject
+from lossscale.diagnostics._measure.programs import Outcome
 from lossscale.diagnostics._measure.replay import Site
 from lossscale.diagnostics._measure.yardstick import Yardstick
 from lossscale.diagnostics.comparison import Errors
@@ -44,7 +44,7 @@ class Places:
         self._matmuls = collections.Counter(self.name(site) for site in listed if site.primitive in primitives.MATMULS)
 
     def are_few(self, names: Sequence[str]) -> bool:
-        """By their matmuls too, since one line in a loop can be the whole model."""
+        """Whether these are at most half of the places and of the matmuls. One line in a loop can hold them all."""
         has_few_matmuls = sum(self._matmuls[name] for name in names) <= max(2, self._matmuls.total() // 2)
         return has_few_matmuls and len(names) <= max(2, len(self.names) // 2)
 
@@ -65,17 +65,16 @@ class Places:
 
 
 class Trials:
-    """Runs a subject with more denied, and says so on standard error once that takes long."""
+    """Measures runs with chosen places in float32, and says so on standard error once that takes long."""
 
-    def __init__(self, subject: Subject, yardstick: Yardstick, scale: float) -> None:
-        self.subject, self.yardstick, self.scale = subject, yardstick, scale
+    def __init__(self, run_without: Callable[[Sequence[str]], Outcome], yardstick: Yardstick) -> None:
+        self._run_without, self._yardstick = run_without, yardstick
         self._started, self._known = time.monotonic(), dict[frozenset[str], Errors]()
 
     def run(self, deny: Sequence[str], purpose: str) -> Errors:
         key = frozenset(deny)
         if key not in self._known:
-            outcome = self.subject.denying(deny).gradient_program().run(self.scale)
-            errors = self._known[key] = self.yardstick.measure(outcome)
+            errors = self._known[key] = self._yardstick.measure(self._run_without(deny))
             if time.monotonic() - self._started > _QUIET_SECONDS:
                 print(f"analyze: run {len(self._known)}, {purpose}: {errors.worst}", file=sys.stderr, flush=True)
         return self._known[key]
@@ -110,7 +109,7 @@ def _next_cure(trials: Trials, places: Places, cure: Cure) -> Cure | None:
 
 
 def _removes_most(after: Errors, before: Errors) -> bool:
-    """The first layers of a sound ResNet-50 make half of its error, so half is not enough."""
+    """Whether two thirds of the error are gone. The first layers of a sound ResNet-50 make half of its error."""
     return after.excess <= before.excess / 3
 
 

@@ -26,15 +26,15 @@ class _Note(NamedTuple):
 
 
 def _has_backward_rule(program: Any) -> bool:
-    """JAX's own derivatives are linear. Only one that is written by hand can be otherwise."""
+    """Whether a program has a hand-written derivative. JAX's own are all linear."""
     names = {equation.primitive.name for equation in jaxprs.equations(program.jaxpr)}
     return not names.isdisjoint({"custom_vjp_call", "linear_call", "call_hi_primitive"})
 
 
-def find_distortion(subject: Subject, loss_program: Any, yardstick: Yardstick, scale: float) -> Distortion | None:
+def find_distortion(in_float32: Subject, loss_program: Any, yardstick: Yardstick, scale: float) -> Distortion | None:
     if scale == 1 or not _has_backward_rule(loss_program):
         return None
-    in_float32, scale = subject.in_float32(), 2.0 ** round(math.log2(scale))
+    scale = 2.0 ** round(math.log2(scale))
     scaled = yardstick.program.run(scale).grads
     errors = {path: distance(scaled[path], exact).error for path, exact in yardstick.exact.grads.items()}
     harmed = {path: error for path, error in errors.items() if error > _NOTABLE_ERROR}
@@ -75,7 +75,7 @@ def _line_of_rule(call: Any) -> str:
 
 
 def _backward_equations(call: Any) -> list[Any]:
-    """Those of the backward rule of a `custom_vjp_call`, with their own lines."""
+    """The equations of the backward rule of a `custom_vjp_call`, with their own lines."""
 
     def derivative(*operands: Any) -> Any:
         varied = {index: x for index, x in enumerate(operands) if index >= call.params["num_consts"] and is_inexact(x)}
@@ -108,7 +108,7 @@ def _origins(in_float32: Subject, scale: float) -> dict[str, Site | None]:
             unscaled_norms.append(_norm(dtype, array))
         return _Note(scaled)
 
-    Replay(note_norm, widened=False).run(program.jaxpr, [Noted(jnp.float32(1), _Note(scaled=True))])
+    Replay(note_norm, widened=True).run(program.jaxpr, [Noted(jnp.float32(1), _Note(scaled=True))])
     expected = iter(unscaled_norms)
 
     def compare(site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
@@ -120,7 +120,7 @@ def _origins(in_float32: Subject, scale: float) -> dict[str, Site | None]:
             return _Note(True, origin)
         return _Note(True, None if is_proportional else origin or site)
 
-    results = Replay(compare, widened=False).run(program.jaxpr, [Noted(jnp.float32(scale), _Note(scaled=True))])
+    results = Replay(compare, widened=True).run(program.jaxpr, [Noted(jnp.float32(scale), _Note(scaled=True))])
     return {path: result.note.origin for path, result in program.outcome_of(results).grads.items()}
 
 

@@ -33,7 +33,7 @@ def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
     return min(max(2.0**exponent, SMALLEST_SCALE), DEFAULT_MAX_SCALE)
 
 
-def suggest_deny(subject: Subject, survey: Survey) -> list[str] | None:
+def suggest_deny(subject: Subject, survey: Survey, *, fails_in_float32: bool) -> list[str] | None:
     """What must join the subject's deny list, checked by running with it. None if nothing helps."""
 
     def program(added: list[str]) -> Any:
@@ -46,8 +46,7 @@ def suggest_deny(subject: Subject, survey: Survey) -> list[str] | None:
             return None
         added += new
         survey = Survey.of_loss(program(added), widened=True)
-    # Where float32 fails too, no run can be clean.
-    origin = None if survey.origin else Survey.of_loss(program(added), widened=False).origin
+    origin = None if fails_in_float32 else Survey.of_loss(program(added), widened=False).origin
     if origin is None:
         return added
     suspects = [x for x in (_selector(origin.site) if origin.site else "", *_by_flushed_share(survey)) if x]
@@ -97,10 +96,10 @@ def find_remedies(
         errors: Those at that scale with `denied`.
         denied: What must be denied to keep the forward pass finite.
     """
-    trials = Trials(subject.denying(denied), yardstick, scale)
+    trials = Trials(lambda more: subject.denying([*denied, *more]).gradient_program().run(scale), yardstick)
     culprits, left = list[str](), errors
     # Whoever gives a tolerance accepts any error within it.
-    if errors.excess > 1 or (survey.rounded_sums and yardstick.tolerance.is_default):
+    if subject.settings.narrows and (errors.excess > 1 or (survey.rounded_sums and yardstick.tolerance.is_default)):
         places = Places(site for site in survey.narrowed if not _is_denied(site, denied))
         culprits = [name for name in dict.fromkeys(map(places.name, survey.rounded_sums)) if name in places.names]
         left = trials.run(culprits, "with exact sums in float32") if culprits else errors
@@ -112,6 +111,20 @@ def find_remedies(
         is_cured=left.excess <= 1,
         alternative=_alternative(subject, yardstick, scale) if needs_more and not survey.rounded_sums else "",
     )
+
+
+def blame_own_types(
+    subject: Subject, yardstick: Yardstick, scale: float, findings: Findings, errors: Errors
+) -> Findings:
+    """Checks whether the model's own narrow types do the damage with no autocast, and searches for where they do."""
+    written = subject.as_written()
+    program = written.gradient_program(locate=True)._replace(widened=True)
+    trials = Trials(lambda wide: program.run(scale, rounds=lambda site: not _is_denied(site, wide)), yardstick)
+    own = yardstick.measure(program._replace(widened=False).run(scale))
+    if own.excess <= max(1, errors.excess / 3):
+        return findings
+    cure = find_cure(trials, Places(Survey.of_loss(written.loss_program(), widened=True).narrowed), own)
+    return Findings(damage=own.worst, culprits=cure.places, is_models_own=True)
 
 
 def _is_denied(site: Site, denied: Sequence[str]) -> bool:
@@ -127,7 +140,7 @@ def _alternative(subject: Subject, yardstick: Yardstick, scale: float) -> str:
 
 
 def _other_settings(subject: Subject) -> Iterator[tuple[str, Subject]]:
-    """The cheapest change first. Float16 has three more bits than bfloat16, and per tensor it has the range too."""
+    """Settings to try, the cheapest change first. Per tensor, float16 has bfloat16's range and three more bits."""
     settings = subject.settings
     if settings.level in ("O2", "O3"):
         yield "level='O1'", subject.changed(level="O1")
