@@ -5,6 +5,7 @@ Nothing runs, so none of these figures is a timing. Start it through `make bench
 
 import argparse
 import collections
+import functools
 import os
 import re
 
@@ -20,7 +21,7 @@ os.environ.update(
 import jax
 from jax.experimental import topologies
 
-from benchmarks import models, precisions, roofline
+from benchmarks import models, precisions, roofline, storage
 from benchmarks.architectures import CASES, WIDE_GPT, Stack
 from benchmarks.guards import CHECKS, OPTIMIZERS, guards
 from benchmarks.measure import megabytes, print_table
@@ -162,12 +163,13 @@ def print_costs(target, title, costs):
 
 GUARD_CASES = {"update": compile_update, "step": compile_step}
 COST_CASES = {"autocast": compile_autocast, "scaling": compile_scaling}
+CASES_TO_RUN = [*GUARD_CASES, *COST_CASES, "storage"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=["h100", "tpu"])
-    parser.add_argument("--cases", nargs="+", choices=GUARD_CASES | COST_CASES, default=[*GUARD_CASES, *COST_CASES])
+    parser.add_argument("--cases", nargs="+", choices=CASES_TO_RUN, default=CASES_TO_RUN)
     precisions.add_options(parser)
     options = parser.parse_args()
     device = find_device(options.target)
@@ -176,6 +178,10 @@ def main():
         if case in COST_CASES:
             for title, costs in COST_CASES[case](device, options):
                 print_costs(options.target, title, costs)
+        elif case == "storage":
+            is_modelled = options.target == "h100"
+            for title, rows in storage.compile_updates(functools.partial(compile_for, device)) if is_modelled else ():
+                print_table(f"{options.target}: {title}", storage.HEADER, rows)
         else:
             for title, rows in GUARD_CASES[case](device):
                 print_table(f"{options.target}: {title}", HEADER, rows)
