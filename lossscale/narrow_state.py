@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from lossscale._guard.dtypes import params_for
 from lossscale._guard.shards import replicate_beside
 from lossscale._memory import blocks, survey
-from lossscale._memory.rounding import keys_at, round_stochastically, seed_setting
+from lossscale._memory.rounding import leaf_keys, round_stochastically, seed_setting
 from lossscale._util.checks import describe
 from lossscale._util.trees import PyTree, has_tracer, is_array, is_nnx_variable, take_leaves, widen
 from lossscale.optimizer import Transformation, as_transformation, taken_by
@@ -185,7 +185,7 @@ def _read(state: NarrowState, position: int, leaf: Any) -> Any:
 
 def _narrowed(state: NarrowState, dtypes: dict[int, np.dtype], seed: int) -> NarrowState:
     """`state` with the wide leaves at these positions rounded to these dtypes."""
-    key_of = keys_at(state.narrowing_step, "state", seed)
+    keys = leaf_keys(state.inner_state, state.narrowing_step, "state", seed)
     leaves, structure = jax.tree.flatten(state.inner_state)
     boxes = [x for x in jax.tree.leaves(state.inner_state, is_leaf=_is_box) for _ in jax.tree.leaves(x)]
     exponents = dict(state.block_exponents)
@@ -194,10 +194,10 @@ def _narrowed(state: NarrowState, dtypes: dict[int, np.dtype], seed: int) -> Nar
         if dtype == jnp.int8:
             old, box = jax.tree.flatten(exponents.get(name, boxes[position]))
             counts = old[0].shape if name in exponents else blocks.exponent_shape(values.shape)
-            leaves[position], new = blocks.encode(values, counts, key_of(position))
+            leaves[position], new = blocks.encode(values, counts, keys[position])
             exponents[name] = jax.tree.unflatten(box, [new])
         else:
-            leaves[position] = round_stochastically(values, dtype, key_of(position), keep_nonzero=True).astype(dtype)
+            leaves[position] = round_stochastically(values, dtype, keys[position], keep_nonzero=True).astype(dtype)
     return NarrowState(state.narrowing_step, exponents, jax.tree.unflatten(structure, leaves))
 
 

@@ -1,6 +1,5 @@
 """Half-precision parameters with no master copy, whose small updates count on average."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from lossscale._guard.shards import replicate_beside
-from lossscale._memory.rounding import Key, keys_at, round_stochastically, seed_setting
+from lossscale._memory.rounding import Key, leaf_keys, round_stochastically, seed_setting
 from lossscale._util.checks import describe
 from lossscale._util.trees import PyTree, for_equinox, is_inexact_array, is_narrow, path_name, widen
 from lossscale.optimizer import Transformation, as_transformation, taken_by
@@ -80,17 +79,15 @@ def with_stochastic_rounding(inner: Transformation, *, seed: int = 0) -> optax.G
                 "state of a run without it, use lossscale.config.migrate_state(old_state, tx.init(params))."
             )
         updates, inner_state = inner.update(widen(updates), state.inner_state, widen(params), **taken_by(inner, extra))
-        updates = _onto_neighbours(updates, params, keys_at(state.rounding_step, "weights", seed))
+        updates = _onto_neighbours(updates, params, leaf_keys(params, state.rounding_step, "weights", seed))
         return for_equinox(updates, params), StochasticRoundingState(state.rounding_step + 1, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _onto_neighbours(updates: PyTree, params: PyTree, key_of: Callable[[int], Key]) -> PyTree:
+def _onto_neighbours(updates: PyTree, params: PyTree, keys: list[Key]) -> PyTree:
     """Changes each half-precision weight's update into the step to a neighbour of its float32 result."""
-    # Masked leaves are numbered too, so that the parts of an optax.partition draw different noise.
-    listed = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
-    positions = {path: position for position, (path, _) in enumerate(listed)}
+    key_at = {path: key for (path, _), key in zip(jax.tree.leaves_with_path(params), keys, strict=True)}
 
     def adjust(path: tuple[Any, ...], update: Any, param: Any) -> Any:
         if not (is_inexact_array(update) and is_inexact_array(param) and is_narrow(param.dtype)):
@@ -102,7 +99,7 @@ def _onto_neighbours(updates: PyTree, params: PyTree, key_of: Callable[[int], Ke
             )
         old = jnp.asarray(param, jnp.float32)
         exact = old + update.astype(jnp.float32)
-        step = round_stochastically(exact, param.dtype, key_of(positions[path])) - old
+        step = round_stochastically(exact, param.dtype, key_at[path]) - old
         # A step across zero between huge weights can overflow, and only -0.0 leaves a weight of -0.0 as it is.
         step = jnp.where(step == 0, -0.0, jnp.clip(step, -_LARGEST, _LARGEST))
         return jnp.where(jnp.isfinite(exact), step, update.astype(jnp.float32))

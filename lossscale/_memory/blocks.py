@@ -28,6 +28,7 @@ _NOT_FINITE = -128
 _LARGEST = np.float32(2.0**127)  # so that rounding up cannot overflow
 _TOP_BITS = np.float32(127**4).view(np.int32)
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_LOWEST_EXPONENT = np.int8(-126)
 
 
 def exponent_shape(shape: Shape) -> Shape:
@@ -74,10 +75,10 @@ def encode(values: jax.Array, counts: Shape, key: Key) -> tuple[jax.Array, jax.A
     finite = jnp.isfinite(values)
     sizes = jnp.where(finite, jnp.minimum(jnp.abs(values), _LARGEST), 0)
     sharding = exponent_sharding(counts, jax.typeof(values).sharding)
-    largest = _placed(functools.partial(_block_maxima, counts=counts), sizes, sharding)
-    # The bits of floats are in the order of their values, so this is ceil(log2(largest / 127**4)).
-    exponents = -((_TOP_BITS - lax.bitcast_convert_type(largest, jnp.int32)) >> _MANTISSA_BITS)
-    exponents = jnp.maximum(exponents, 1 - _EXPONENT_BIAS).astype(jnp.int8)
+    # The bits of floats are in the order of their values, so this is ceil(log2(sizes / 127**4)).
+    needed = -((_TOP_BITS - lax.bitcast_convert_type(sizes, jnp.int32)) >> _MANTISSA_BITS)
+    needed = jnp.maximum(needed, int(_LOWEST_EXPONENT)).astype(jnp.int8)
+    exponents = _placed(functools.partial(_block_maxima, counts=counts), needed, sharding)
     scaled = sizes * _power_of_two(-_spread(exponents, values))
     low = jnp.floor(jnp.sqrt(jnp.sqrt(scaled)))
     # The odds come from the values and not from their roots, whose rounding would be biased upwards.
@@ -123,11 +124,12 @@ def _views(shape: Sequence[int], counts: Sequence[int]) -> _Views:
     return views
 
 
-def _block_maxima(sizes: jax.Array, counts: Shape) -> jax.Array:
-    parts, padded, blocks = _views(sizes.shape, counts)
+def _block_maxima(needed: jax.Array, counts: Shape) -> jax.Array:
+    parts, padded, blocks = _views(needed.shape, counts)
     if parts != padded:
-        sizes = jnp.pad(sizes.reshape(parts), [(0, full - used) for full, used in zip(padded, parts, strict=True)])
-    return sizes.reshape(blocks).max(axis=range(1, len(blocks), 2))
+        widths = [(0, full - used, 0) for full, used in zip(padded, parts, strict=True)]
+        needed = lax.pad(needed.reshape(parts), _LOWEST_EXPONENT, widths)
+    return needed.reshape(blocks).max(axis=range(1, len(blocks), 2))
 
 
 def _spread(exponents: jax.Array, like: jax.Array) -> jax.Array:

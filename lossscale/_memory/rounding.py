@@ -6,15 +6,15 @@ A hash needs no key, fuses into the update, and gives every replica and every sh
 import functools
 import hashlib
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
-Key = tuple[jax.Array, jax.Array]  # two uint32 scalars
+Key = tuple[jax.Array, np.uint32, np.uint32]  # a number for the step, and two constants for the leaf
 
 NOISE_BITS = 16
 _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)  # those of the public-domain hash "lowbias32"
@@ -29,20 +29,24 @@ def seed_setting(seed: Any) -> int:
     return int(seed)
 
 
-def keys_at(step: jax.Array, purpose: str, seed: int) -> Callable[[int], Key]:
-    """This step's key for each leaf, by the leaf's position. Different purposes get unrelated keys from one seed."""
+def leaf_keys(tree: Any, step: jax.Array, purpose: str, seed: int) -> list[Key]:
+    """This step's key for each leaf of `tree`. Different purposes get unrelated keys from one seed."""
     step_key = _mix(jnp.asarray(step, jnp.uint32), np.uint32(0x9E3779B9))
 
     def key_of(position: int) -> Key:
         first, second = np.frombuffer(hashlib.sha256(f"{purpose} {seed} {position}".encode()).digest()[:8], "<u4")
-        return step_key + first, step_key ^ second
+        return step_key, first, second
 
-    return key_of
+    # Masked leaves are numbered too, so that the parts of an optax.partition draw different noise.
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    return [key_of(position) for position, leaf in enumerate(leaves) if not isinstance(leaf, optax.MaskedNode)]
 
 
 def draw(key: Key, like: jax.Array) -> jax.Array:
     """A uniform integer of `NOISE_BITS` bits for each element of `like`."""
-    return _mix(_element_indices(like) + key[0], key[1]) >> (32 - NOISE_BITS)
+    step_key, first, second = key
+    # The step's number meets the leaf's only here. Combining them as scalars would cost a GPU kernel for each leaf.
+    return _mix((_element_indices(like) + first) ^ step_key, second) >> (32 - NOISE_BITS)
 
 
 def _element_indices(array: jax.Array) -> jax.Array:
