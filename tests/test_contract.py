@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import lossscale as ls
-from tests.helpers import all_paths
+from tests.helpers import all_paths, update_then_apply
 
 pytestmark = pytest.mark.sampled(5)
 
@@ -24,6 +24,10 @@ class PowerOfTwo(ls.LossScale):
         return self.replace(exponent=jnp.where(finite, self.exponent, self.exponent - 1))
 
 
+def lean(dtype):
+    return ls.with_stochastic_rounding(ls.with_narrow_state(optax.sgd(0.1, 0.9), dtype))
+
+
 SCALERS = {
     "noop": ls.noop,
     "static": lambda: ls.static(128),
@@ -36,6 +40,8 @@ TRANSFORMATIONS = {
     "spikes": lambda scaler: ls.with_loss_scale(optax.sgd(0.1, 0.9), scaler, spikes=ls.SpikeRule()),
     "link": lambda scaler: optax.chain(ls.zero_on_overflow(scaler), optax.sgd(0.1)),
     "master": lambda scaler: ls.with_loss_scale(ls.with_master_weights(optax.sgd(0.1, 0.9)), scaler),
+    "bfloat16_state": lambda scaler: ls.with_loss_scale(lean(jnp.bfloat16), scaler),
+    "int8_state": lambda scaler: ls.with_loss_scale(lean(jnp.int8), scaler),
 }
 
 
@@ -49,15 +55,18 @@ def test_contract(apply, scaler, transformation, x64):
     @jax.jit
     def step(params, state, x):
         traces.append(1)
-        loss, grads = ls.value_and_grad(lambda p: jnp.sum(p["w"] * x), state)(params)
+        loss, grads = ls.value_and_grad(lambda p: jnp.sum(p["w"].astype(x.dtype) * x), state)(params)
         return apply(tx, grads, state, params, value=loss)
 
-    with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
+    is_half = "state" in transformation
+    # optax.apply_updates itself adds a float32 update to a bfloat16 weight.
+    promotion = "standard" if is_half and apply is update_then_apply else "strict"
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion(promotion):
         tx = TRANSFORMATIONS[transformation](SCALERS[scaler]())
-        params = {"w": jnp.ones(2, jnp.float32)}
+        params = {"w": jnp.ones(4096, jnp.bfloat16 if is_half else jnp.float32)}
         state = tx.init(params)
         types = jax.tree.map(jax.typeof, (params, state))
-        batches = [jnp.full(2, x, jnp.float32) for x in (1, jnp.inf, 3e38, 1)]
+        batches = [jnp.full(4096, x, jnp.float32) for x in (1, jnp.inf, 3e38, 1)]
         with jax.transfer_guard("disallow"):
             for batch in batches:
                 params, state = step(params, state, batch)

@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -19,7 +20,7 @@ from lossscale.diagnostics.comparison import Change
 from lossscale.diagnostics.distortion import Distortion
 from lossscale.state import SpikeLog
 from tests.frozen.settings_v2.save import SETTINGS
-from tests.frozen.states import GRADIENTS, spike_states, states, without_functions
+from tests.frozen.states import GRADIENTS, memory_states, spike_states, states, without_functions
 from tests.helpers import ROOT, operand_dtypes
 
 FROZEN = ROOT / "tests" / "frozen"
@@ -70,8 +71,12 @@ def template_and_expected(samples):
 @pytest.mark.parametrize("kind", ["msgpack", "orbax", "pickle"])
 @pytest.mark.parametrize(
     ("folder", "samples", "name", "stats"),
-    [("v1", states, "linen", (16, True, 2, 3, 0)), ("spikes_v1", spike_states, "spikes", (8, True, 4, 4, 0))],
-    ids=["v1", "spikes_v1"],
+    [
+        ("v1", states, "linen", (16, True, 2, 3, 0)),
+        ("spikes_v1", spike_states, "spikes", (8, True, 4, 4, 0)),
+        ("memory_v1", memory_states, "int8", (8, True, 2, 3, 0)),
+    ],
+    ids=["v1", "spikes_v1", "memory_v1"],
 )
 def test_version_1_checkpoints_open_whole(folder, samples, name, stats, kind):
     template, expected = template_and_expected(samples)
@@ -86,6 +91,24 @@ def test_version_1_checkpoints_open_whole(folder, samples, name, stats, kind):
     assert jax.tree.structure(without_functions(restored)) == jax.tree.structure(without_functions(expected))
     chex.assert_trees_all_equal_dtypes(jax.tree.leaves(restored), jax.tree.leaves(expected))
     chex.assert_trees_all_close(jax.tree.leaves(restored), jax.tree.leaves(expected), rtol=1e-5)
+
+
+def test_version_1_int8_state_means_the_same():
+    _, state = pickle.loads((FROZEN / "memory_v1" / "states.pickle").read_bytes())["int8"]
+    expected = (np.arange(67 * 62) % 3 - 1.0).reshape(67, 62) * 2.0 ** (np.arange(67)[:, None] % 3 - 3)
+    momentum = state.widened()[0].trace["w"]
+    np.testing.assert_allclose(momentum, expected, rtol=0.03)
+    assert momentum[0, 0] == np.float32(-(107**4) / 2**30)
+
+
+@pytest.mark.parametrize(
+    ("shape", "blocks"),
+    [((4099,), (171,)), ((64, 64), (32, 8)), ((768, 50257), (768, 2095)), ((3, 3, 24, 40), (3, 3, 8, 8))],
+)
+def test_the_shape_of_int8_exponents_is_that_of_version_1(shape, blocks):
+    """Orbax restores into a new state, so a change here would lock out saved runs."""
+    tx = ls.with_narrow_state(optax.trace(0.5), jnp.int8)
+    assert jax.eval_shape(tx.init, jax.ShapeDtypeStruct(shape, jnp.float32)).block_exponents["leaf_0"].shape == blocks
 
 
 def test_a_pickled_version_1_history_opens():

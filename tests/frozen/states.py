@@ -53,7 +53,28 @@ def spike_states(gradients):
     state = tx.init(params)
     for gradient in (1.0, 2.0, 1e4, *gradients) if gradients else ():
         params, state = ls.apply_gradients(tx, optax.tree.full_like(params, gradient), state, params, value=3.0)
+    if gradients:  # How fast the pressure fades is no part of the format. It halved at each step in the saved run.
+        state = state._replace(step_log=state.step_log.replace(spike_pressure=jnp.float32(0.25)))
     return {"spikes": (params, state)}
+
+
+def memory_states(gradients):
+    """The samples depend on the rounding noise, so they also show that a saved run goes on as it would have."""
+    params = {"w": jnp.ones((67, 62), jnp.bfloat16), "b": jnp.ones(2, jnp.bfloat16)}
+    pattern = {
+        "w": (jnp.arange(67 * 62) % 3 - 1.0).reshape(67, 62) * 2.0 ** (jnp.arange(67)[:, None] % 3 - 3),
+        "b": 0.25,
+    }
+    runs = {}
+    for dtype in ("bfloat16", "int8"):
+        inner = ls.with_stochastic_rounding(ls.with_narrow_state(optax.sgd(0.5, momentum=0.5), dtype))
+        tx = ls.with_loss_scale(inner, ls.dynamic(64))
+        run = params, tx.init(params)
+        for gradient in gradients:
+            grads = {name: jnp.full(x.shape, gradient) * pattern[name] for name, x in params.items()}
+            run = ls.apply_gradients(tx, grads, *run[::-1])
+        runs[dtype] = run
+    return runs
 
 
 def without_functions(samples):
