@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from lossscale.config import exemptions, fields
 from lossscale.config.fields import IGNORED, Field, number, one_of, switch
 from lossscale.config.schedules import Factories, Run, read_schedule
 from lossscale.master_weights import with_master_weights
+from lossscale.narrow_state import with_narrow_state
+from lossscale.stochastic_rounding import with_stochastic_rounding
 
 Links = list[optax.GradientTransformation]
 
@@ -46,7 +48,7 @@ def read_optimizer(name: Any, section: Any, path: str, run: Run, optimizers: Fac
     name = one_of([*_METHODS, *optimizers])(name, path if path.endswith(f".{name}") else f"{path}.name")
     section = fields.as_mapping(section, path)
     method = _custom_method(optimizers[name], section) if name in optimizers else _METHODS[name]
-    keys = SimpleNamespace(**fields.read(section, path, {**method.keys, **_COMMON_KEYS}), path=path)
+    keys = SimpleNamespace(**fields.read(section, path, {**_STORAGE_KEYS, **method.keys, **_COMMON_KEYS}), path=path)
     if keys.clip_grad is not None:
         warn(
             f"{path}.clip_grad is ignored, as it is in PaddleClas. To clip, use clip_norm (each tensor) "
@@ -59,7 +61,22 @@ def read_optimizer(name: Any, section: Any, path: str, run: Run, optimizers: Fac
     tx = optax.chain(*_clipping(keys), *method.build(keys, schedule, decay), *after)
     may_decay = decay or name in optimizers  # a user's optimizer may decay by default
     exempt_words = keys.no_weight_decay_name if may_decay else ()
-    return Entry(keys.scope, path, with_master_weights(tx) if keys.multi_precision else tx, schedule, exempt_words)
+    return Entry(keys.scope, path, _stored(tx, keys, own_keys=method.keys), schedule, exempt_words)
+
+
+def _stored(
+    tx: optax.GradientTransformationExtraArgs, keys: SimpleNamespace, own_keys: Collection[str]
+) -> optax.GradientTransformationExtraArgs:
+    """`tx` in the wrappers that the keys ask for. A user's optimizer that takes such a key itself deals with it."""
+    if keys.state_dtype and "state_dtype" not in own_keys:
+        tx = with_narrow_state(tx, keys.state_dtype)
+    if not keys.stochastic_rounding or "stochastic_rounding" in own_keys:
+        return with_master_weights(tx) if keys.multi_precision else tx
+    if keys.multi_precision:
+        raise fields.ConfigError(
+            f"{keys.path}.stochastic_rounding: this replaces the float32 copy that multi_precision keeps. Remove one."
+        )
+    return with_stochastic_rounding(tx)
 
 
 def _clipping(keys: SimpleNamespace) -> Links:
@@ -152,6 +169,12 @@ def _regularizer(section: Any, path: str) -> dict[str, Any]:
     return fields.read(section, path, {"name": Field(one_of(["L1", "L2"])), "coeff": Field(number())})
 
 
+def _state_dtype(name: Any, path: str) -> Any:
+    return _STATE_DTYPES[one_of(_STATE_DTYPES)(name, path)]
+
+
+_STATE_DTYPES = {"float32": None, "fp32": None, "bfloat16": jnp.bfloat16, "bf16": jnp.bfloat16, "int8": jnp.int8}
+_STORAGE_KEYS = {"stochastic_rounding": Field(switch, False), "state_dtype": Field(_state_dtype, None)}
 _FRACTION = number(0, 1, below=True)
 _COMMON_KEYS = {
     "name": IGNORED,

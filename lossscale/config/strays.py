@@ -24,6 +24,8 @@ _OPTIMIZER_KEYS = (
     "clip_global_norm",
     "clip_grad",
     "multi_precision",
+    "stochastic_rounding",
+    "state_dtype",
 )
 
 
