@@ -3,6 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -75,6 +76,31 @@ PATHS = (update_then_apply, ls.apply_gradients, apply_as_on_an_accelerator)
 all_paths = pytest.mark.parametrize("apply", PATHS)
 both_paths = pytest.mark.parametrize("apply", [update_then_apply, ls.apply_gradients])
 both_halves = pytest.mark.parametrize("half", ["float16", "bfloat16"])
+
+
+class Format(NamedTuple):
+    """A scaled format: its settings, its operands' type as NumPy and StableHLO name it, and a small model's error."""
+
+    settings: dict
+    dtype: str
+    stablehlo: str
+    tolerance: float
+
+
+FORMATS = {
+    "float16 per tensor": Format({"policy": "mixed_float16", "scaling": "per_tensor"}, "float16", "xf16>", 3e-3),
+    "float16 per row": Format({"policy": "mixed_float16", "scaling": "per_row"}, "float16", "xf16>", 3e-3),
+    "float8 per tensor": Format({"policy": "mixed_float8"}, "float8_e4m3fn", "xf8E4M3FN>", 0.15),
+    "float8 per row": Format({"policy": "mixed_float8", "scaling": "per_row"}, "float8_e4m3fn", "xf8E4M3FN>", 0.15),
+    "int8": Format({"policy": "mixed_int8"}, "int8", "xi8>", 0.04),
+}
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def lowered_dots(jitted, *args, operation="dot_general"):
+    """The operand and result types of each matmul that XLA is given."""
+    lines = jitted.lower(*args).as_text().splitlines()
+    return [line.rpartition(" : ")[2] for line in lines if f"stablehlo.{operation}" in line]
 
 
 def all_equations(jaxpr):

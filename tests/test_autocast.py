@@ -1,7 +1,5 @@
 """Which operations autocast narrows, and the traps that it must avoid."""
 
-import warnings
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -227,14 +225,3 @@ def test_warns_when_nothing_is_narrowed():
     assert caught[0].filename == __file__
     with jax.default_matmul_precision("float32"), pytest.warns(UserWarning, match="default_matmul_precision"):
         ls.autocast(jnp.matmul)(EYE, EYE)
-
-
-def test_warns_of_an_opaque_primitive():
-    jax.config.update("jax_remat3", True)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            jax.make_jaxpr(ls.autocast(lambda x: jax.checkpoint(jnp.matmul)(x @ x, x)))(EYE)
-    finally:
-        jax.config.update("jax_remat3", False)
-    assert ["opaque primitive" in str(warning.message) for warning in caught] == [True]

@@ -41,3 +41,17 @@ def test_one_model_on_batches_of_two_sizes(bias):
         return mlp(jax.nn.relu, weights, X, bias) + mlp(jax.nn.relu, weights, X[:3], bias)
 
     assert_within_rounding(loss_fn, weights_of(16, 16, 16, 16, 16))
+
+
+def test_activations_inside_a_shard_map():
+    mesh = jax.make_mesh((2,), "d", (jax.sharding.AxisType.Auto,))
+
+    def layers(w, x):
+        return jax.nn.relu(jax.nn.relu(x @ w) @ w)
+
+    def loss_fn(w):
+        sharded = jax.shard_map(layers, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+        return sharded(w, normal(1, 6, 12)).sum()
+
+    w = normal(0, 12, 12)
+    assert relative_error(jax.jit(jax.grad(ls.autocast(loss_fn)))(w), jax.jit(jax.grad(loss_fn))(w)) < 2e-3

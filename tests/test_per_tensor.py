@@ -269,9 +269,9 @@ def test_float8_says_why_it_leaves_a_matmul_and_overrides_changes_that():
         return {row.place: (row.dtype, row.reason) for row in ls.explain(model, W, X, **FLOAT8, **settings).rows}
 
     found = rows()
-    assert [place for place, (dtype, _) in found.items() if dtype != "bfloat16"] == ["dense"]
+    assert [place for place, (dtype, _) in found.items() if dtype != "bfloat16"] == ["dense", "experts"]
     for place, word in dict(
-        conv="convolution", attention="attention", experts="batched", gram="weight", odd="16", head="loss"
+        conv="convolution", attention="attention", experts="expert", gram="weight", odd="16", head="loss"
     ).items():
         assert word in found[place][1]
     changed = rows(overrides={"head": "mixed_float8", "dense": "mixed_bfloat16"})

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import sysconfig
 import traceback
 import warnings
@@ -14,7 +15,6 @@ from jax.extend import source_info_util
 
 _FRAMEWORKS = frozenset({"jax", "jaxlib", "flax", "optax", "equinox", "haiku", "keras", "chex", "lossscale"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -52,7 +52,7 @@ def jax_functions(source: Any) -> Iterator[tuple[list[str], str]]:
     for code, _ in _frames(source):
         if module := jax_module(code.co_filename):
             yield module, code.co_name
-        elif not code.co_filename.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in code.co_filename:
+        elif not _is_standard(code.co_filename):
             return
 
 
@@ -68,7 +68,10 @@ def _frames(source: Any) -> Iterator[tuple[Any, int]]:
 
 @functools.lru_cache(maxsize=1024)
 def is_users(filename: str) -> bool:
-    _, installed, inside = filename.rpartition(f"-packages{os.sep}")
-    if installed:
-        return inside.partition(os.sep)[0] not in _FRAMEWORKS
-    return not filename.startswith((_STANDARD_LIBRARY, _PACKAGE, "<frozen"))
+    """Whether a file is outside the frameworks, wherever those are installed, and outside the standard library."""
+    folders = (folder for name in _FRAMEWORKS for folder in getattr(sys.modules.get(name), "__path__", ()))
+    return not filename.startswith(tuple(folder + os.sep for folder in folders)) and not _is_standard(filename)
+
+
+def _is_standard(filename: str) -> bool:
+    return filename.startswith((_STANDARD_LIBRARY, "<frozen")) and f"-packages{os.sep}" not in filename

@@ -4,11 +4,13 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
 
-from lossscale._jax import frames, jaxprs
+from lossscale._jax import frames, hijax, jaxprs
 
 
 def _names(text: str) -> frozenset[str]:
@@ -53,6 +55,10 @@ MAGNIFIES_ERROR = _names("exp exp2 sin cos tan floor ceil round rem")
 # The integer results of these say which item was chosen.
 CHOICES = _names("argmax argmin top_k approx_top_k sort")
 
+# These use each value of an operand many times, so their derivatives are long sums.
+_REPEATS = _names("gather tile")
+_BROADCASTS = PLAIN | _names("broadcast_in_dim pow")
+
 CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
 PLAIN_CALLS = _names("jit closed_call eval_jaxpr")
 LOOPS = _names("scan while")
@@ -77,26 +83,54 @@ _MATMUL_FUNCTIONS = _names("matmul tensordot vecdot multi_dot apply_along_axis")
 def names_inside(equation: Any) -> frozenset[str]:
     """The primitives of the programs in an equation, other than calls. A third party's rule counts as unknown."""
     nested = jaxprs.nested_equations(equation)
-    return frozenset(inner.primitive.name for inner in nested if not is_jax_activation(inner)) - PLAIN_CALLS
+    return frozenset(hijax.name_of(inner) for inner in nested if not is_jax_activation(inner)) - PLAIN_CALLS
 
 
 def is_jax_activation(equation: Any) -> bool:
-    if equation.primitive.name != "custom_jvp_call":
-        return False
-    body = equation.params["call_jaxpr"]
+    return bool(activation_name(equation))
+
+
+def activation_name(equation: Any) -> str:
+    """The name of the activation, if this is one that JAX defines with a derivative rule."""
+    if hijax.name_of(equation) != "custom_jvp_call":
+        return ""
+    body, _ = jaxprs.open_up(jaxprs.programs(equation)[0])
     module, name = _defined_in(body)
-    is_wrapped_again = any(inner.primitive.name == "custom_jvp_call" for inner in body.eqns)
-    return bool(module) and name in _JAX_ACTIVATIONS and not is_wrapped_again
+    is_wrapped_again = any(hijax.name_of(inner) == "custom_jvp_call" for inner in body.eqns)
+    return name if module and name in _JAX_ACTIVATIONS and not is_wrapped_again else ""
 
 
-def operation_key(equation: Any) -> Hashable:
-    """Equal for equations that compute the same function of operands of the same types and shapes."""
+def adds_up_half_gradients(equation: Any) -> bool:
+    """Whether its derivative adds up many gradients of a half-precision operand, as a lookup's or a bias's does."""
+    name = equation.primitive.name
+    if name not in _REPEATS and name not in _BROADCASTS and name != "scan":
+        return False
+    operands = equation.invars[: len(jaxprs.loop_operands(equation).constant)] if name == "scan" else equation.invars
+    halves: list[Any] = [atom.aval for atom in operands if isinstance(atom, core.Var) and is_half(atom.aval)]
+    if name in _BROADCASTS and name not in ("concatenate", "stack", "pad", "dynamic_update_slice"):
+        return any(aval.size != equation.outvars[0].aval.size for aval in halves)
+    return bool(halves) and name not in _BROADCASTS
+
+
+def is_half(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def operation_key(equation: Any, *, with_rule: bool = True) -> Hashable:
+    """Equal for equations that compute the same function, and derivative, of operands of the same types and shapes."""
     types = tuple(atom.aval for atom in equation.invars)
-    if not is_jax_activation(equation):
-        return (equation.primitive, *equation.params.items(), types, equation.ctx)
-    # Each call has a program and a rule of its own. JAX's rules follow from the function's name and its program.
+    is_activation = hijax.instance(equation) is None and is_jax_activation(equation)
+    # A rule inside a shard_map can be traced only there, so such calls are never taken for each other.
+    if not is_activation or any(aval.sharding.mesh.manual_axes for aval in types):
+        # As numbers, 0.0 and -0.0 are equal.
+        params = ((name, repr(x) if isinstance(x, float) else x) for name, x in equation.params.items())
+        return (equation.primitive, *params, types, equation.ctx)
+    # Each call has a program and a rule of its own, and a user may have given JAX's function another rule.
     body, _ = jaxprs.open_up(equation.params["call_jaxpr"])
-    return (body.debug_info.func_src_info, _program_key(body), types, equation.ctx)
+    with equation.ctx.manager:
+        rule = equation.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(types)) if with_rule else None
+    rule_key = (_program_key(rule[0]), *map(id, rule[1])) if rule else None
+    return (_program_key(body), rule_key, types, equation.ctx)
 
 
 def _program_key(jaxpr: Any) -> Hashable:
@@ -106,7 +140,7 @@ def _program_key(jaxpr: Any) -> Hashable:
     def name(atom: Any) -> Hashable:
         return np.asarray(atom.val).tobytes() if isinstance(atom, core.Literal) else numbers[atom]
 
-    steps = tuple((operation_key(equation), *map(name, equation.invars)) for equation in jaxpr.eqns)
+    steps = tuple((operation_key(equation, with_rule=False), *map(name, equation.invars)) for equation in jaxpr.eqns)
     return steps, tuple(map(name, jaxpr.outvars))
 
 
@@ -161,6 +195,23 @@ def is_vector_product(equation: Any) -> bool:
     return all(shape[axis] == 1 for axis in contracting) or equation.outvars[0].aval.ndim == len(batch)
 
 
+def free_length(equation: Any, operand: int) -> Any:
+    """The size of a dot's operand along its axes that are neither contracted nor a batch nor its groups."""
+    contracted, batch = _dot_numbers(equation)
+    ragged = equation.params.get("ragged_dot_dimension_numbers")
+    others = (*contracted[operand], *batch[operand], *(ragged.rhs_group_dimensions if ragged and operand else ()))
+    return math.prod(size for axis, size in enumerate(equation.invars[operand].aval.shape) if axis not in others)
+
+
+def contracted_axes(equation: Any, operand: int) -> tuple[int, ...]:
+    return tuple(_dot_numbers(equation)[0][operand])
+
+
+def _dot_numbers(equation: Any) -> Any:
+    params = equation.params
+    return params.get("dimension_numbers") or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+
+
 def is_batched_dot(equation: Any) -> bool:
     return equation.primitive.name == "dot_general" and bool(equation.params["dimension_numbers"][1][0])
 
@@ -170,5 +221,4 @@ def contraction_length(equation: Any) -> Any:
     params, (left, right) = equation.params, (atom.aval.shape for atom in equation.invars[:2])
     if equation.primitive.name == "conv_general_dilated":
         return math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
-    numbers = params.get("dimension_numbers") or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return math.prod(left[axis] for axis in numbers[0][0])
+    return math.prod(left[axis] for axis in contracted_axes(equation, 0))

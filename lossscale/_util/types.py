@@ -2,9 +2,12 @@
 
 from typing import ParamSpec, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(jnp.bfloat16)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -3,29 +3,21 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from lossscale._jax import widening
 from lossscale._util.trees import PyTree, Remainder, trace
 from lossscale.casting import _notices, marks
 from lossscale.casting._decide import reader
-from lossscale.casting._decide.decide import Decision, decide
-from lossscale.casting._decide.flow import Flow, RuleContext
+from lossscale.casting._decide.decide import Study, decide
+from lossscale.casting._decide.flow import Sequel
 from lossscale.casting._decide.graph import Node
-from lossscale.casting._decide.verdicts import Verdicts, judge
-from lossscale.casting._emit.plan import Decided, Plan
+from lossscale.casting._emit.plan import Plan
+from lossscale.casting._trace import scopes
 from lossscale.casting._trace.regions import Region
 from lossscale.casting._trace.tracker import ModuleTracker
 from lossscale.casting.selectors import Seen
 from lossscale.casting.settings import Settings
-
-
-class Study(NamedTuple):
-    """All that is known of a traced program before anything is built."""
-
-    flow: Flow
-    verdicts: Verdicts
-    decisions: dict[Node, Decision]
-    seen: Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +37,7 @@ class Interpreter:
     quiet: bool
     tracker: ModuleTracker | None = dataclasses.field(compare=False)
     leaf_paths: tuple[tuple[str, ...], ...] = ()
-    rule: RuleContext = dataclasses.field(default_factory=RuleContext)
+    sequel: Sequel = dataclasses.field(default_factory=Sequel)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -53,36 +45,40 @@ class Interpreter:
         with marks.tracing_at(marks.Place(self.settings, self.region)), tracking:
             yield
 
-    def study(self, program: Any, statistics: Collection[int] = (), operands: Sequence[Any] = ()) -> Study:
+    def study(self, program: Any, statistics: Collection[int] = (), operands: Sequence[Any] = ()) -> tuple[Study, Seen]:
         """Decides how a program runs. Its results at the `statistics` positions are state, which is never rounded."""
         given = dict(zip(map(id, operands), self.leaf_paths, strict=False))
 
         def leaf_paths(array: Any) -> tuple[str, ...]:
             return given.get(id(array)) or (self.tracker.paths_of(array) if self.tracker else ())
 
+        # Without a loss scale, gradients would underflow in whatever the model itself holds in float16.
+        if self.settings.narrows and not self.settings.needs_loss_scale:
+            program = widening.without_float16(program, scopes.is_decided)
         graph, seen = reader.read(program, self.region, leaf_paths, locate=self.locate)
         lists = self.region.lists.with_aliases(seen)
         if not lists.by_alias <= self.region.lists.by_alias:
             region = dataclasses.replace(self.region, lists=lists)
             graph, _ = reader.read(program, region, leaf_paths, locate=self.locate)
-        verdicts = judge(graph, self.settings)
-        flow = Flow(graph, verdicts, self.rule)
-        decisions = decide(flow, self.settings, [graph.body.outputs[position] for position in statistics])
-        return Study(flow, verdicts, decisions, seen)
+        state = [graph.body.outputs[position] for position in statistics]
+        return decide(graph, self.settings, self.sequel, state), seen
 
     def run(self, study: Study, remainder: Remainder, *, recompute: bool) -> PyTree:
         """The traced function's result, in its traced types."""
+        flow = study.flow
 
         def caster_of(node: Node) -> Interpreter:
             leaf_paths = tuple(tensor.leaf_paths for tensor in node.inputs)
-            continues = not study.flow.to_any_matmul.isdisjoint(node.outputs)
-            rule = RuleContext(continues, self.rule.is_linear or node.name == "custom_jvp_call")
-            return dataclasses.replace(self, region=node.region, leaf_paths=leaf_paths, rule=rule)
+            sequel = Sequel(
+                has_matmul=not flow.to_any_matmul.isdisjoint(node.outputs),
+                has_choice=not flow.to_choice.isdisjoint(node.outputs),
+                is_transposed=self.sequel.is_transposed or node.name == "custom_jvp_call",
+            )
+            return dataclasses.replace(self, region=node.region, leaf_paths=leaf_paths, sequel=sequel)
 
-        body = study.flow.graph.body
-        decided = Decided(study.flow, study.decisions, self.locate, caster_of)
-        plan = Plan(decided, body, [], [tensor.dtype for tensor in body.outputs], recompute=recompute)
-        results = plan.run()
+        body = flow.graph.body
+        plan = Plan(study, body, caster_of, recompute=recompute, locate=self.locate)
+        results = plan.build([], [tensor.dtype for tensor in body.outputs]).run()
         # The graph has cycles, which would keep an eager call's arguments alive until a garbage collection.
         for tensor, value in plan.values.items():
             tensor.constant = value.array = None
@@ -93,7 +89,7 @@ class Interpreter:
         """Traces and runs a derivative or batching rule."""
         with self.tracing():
             program, remainder = trace(fn)
-        study = self.study(program, operands=operands)
+        study, _ = self.study(program, operands=operands)
         if not self.quiet:
-            _notices.warn_of_what_stays_wide(study.flow.graph, study.verdicts, self.settings)
+            _notices.warn_of_what_stays_wide(study, self.settings)
         return self.run(study, remainder, recompute=False)

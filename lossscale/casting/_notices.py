@@ -1,54 +1,88 @@
 """Warnings for what the user asked of autocast and does not get."""
 
-from collections.abc import Iterator
+import collections
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
 from lossscale._jax import frames, jaxprs, primitives
 from lossscale._util.trees import is_narrow
-from lossscale.casting._decide.decide import Decision
-from lossscale.casting._decide.graph import Body, Graph, Node
-from lossscale.casting._decide.verdicts import Reason, Verdicts
+from lossscale.casting._decide.decide import Study
+from lossscale.casting._decide.graph import Body, Node
+from lossscale.casting._decide.matmuls import Reason, operand_dtype
 from lossscale.casting.settings import Settings
 
-_COUNT_AS_NARROWED = {Reason.NARROWED, Reason.ALREADY_NARROW}
+_SEE_EXPLAIN = "lossscale.explain lists every matmul."
 
 
-def warn_of_what_stays_wide(graph: Graph, verdicts: Verdicts, settings: Settings) -> bool:
+def warn_of_what_stays_wide(study: Study, settings: Settings) -> bool:
     """Returns whether it warned."""
-    messages = list(dict.fromkeys(_messages(graph.body, verdicts, settings)))
+    messages = list(dict.fromkeys(_messages(study.flow.graph.body, study, settings)))
     for message in messages:
         frames.warn(message)
     return bool(messages)
 
 
-def warn_of_whole_call(graph: Graph, verdicts: Verdicts, decisions: dict[Node, Decision], settings: Settings) -> None:
-    has_warned = warn_of_what_stays_wide(graph, verdicts, settings)
+def warn_of_whole_call(study: Study, settings: Settings) -> None:
+    has_warned = warn_of_what_stays_wide(study, settings)
     precision = jax.default_matmul_precision.value
-    if Reason.PRECISION in verdicts.values() and precision not in (None, "default", "bfloat16"):
+    reasons = {choice.reason for choice in study.matmuls.values()}
+    if Reason.PRECISION in reasons and precision not in (None, "default", "bfloat16"):
         frames.warn(
             f"autocast leaves matmuls in float32 while jax.default_matmul_precision is {precision!r}. "
             "Unset it, and mark what must be precise with lossscale.full_precision()."
         )
-    elif not has_warned and not _narrowed_anything(verdicts, decisions):
-        reasons = "; ".join(dict.fromkeys(reason.value for reason in verdicts.values()))
-        cause = f"each matmul stays as it is ({reasons})" if reasons else "it found no matmul or convolution"
+    elif _narrowed_anything(study):
+        for message in _unmet_requests(study, settings):
+            frames.warn(message)
+    elif not has_warned:
+        cause = f"each matmul stays as it is ({_reasons(study, study.matmuls)})" if reasons else ""
         frames.warn(
-            f"autocast narrowed nothing to {settings.policy.compute_dtype}: {cause}. "
-            "Wrap the function that calls the model, or pass enabled=False. lossscale.explain lists every matmul."
+            f"autocast narrowed nothing to {settings.policy.compute_dtype}: "
+            f"{cause or 'it found no matmul or convolution'}. "
+            f"Wrap the function that calls the model, or pass enabled=False. {_SEE_EXPLAIN}"
         )
 
 
-def _narrowed_anything(verdicts: Verdicts, decisions: dict[Node, Decision]) -> bool:
-    def is_narrowed(node: Node, decision: Decision) -> bool:
-        return node.region.decided or decision.held != tuple(tensor.dtype for tensor in node.outputs)
+def _narrowed_anything(study: Study) -> bool:
+    if any(x.recipe or x.reason in (Reason.ALREADY_NARROW, Reason.DECIDED) for x in study.matmuls.values()):
+        return True
+    decisions = study.decisions.items()
+    return any(node.region.decided or found.held != tuple(x.dtype for x in node.outputs) for node, found in decisions)
 
-    reasons = set(verdicts.values())
-    return bool(reasons & {*_COUNT_AS_NARROWED, Reason.DECIDED}) or any(is_narrowed(*x) for x in decisions.items())
+
+def _reasons(study: Study, matmuls: Iterable[Node]) -> str:
+    return "; ".join(dict.fromkeys(study.matmuls[node].reason.value for node in matmuls))
 
 
-def _messages(body: Body, verdicts: Verdicts, settings: Settings) -> Iterator[str]:
+def _unmet_requests(study: Study, settings: Settings) -> Iterator[str]:
+    """A message for the policy, for each override and for `scaling`, if not one matmul runs as it asks."""
+    left_alone = (Reason.DENIED, Reason.DECIDED, Reason.NOT_ALLOWED)
+    matmuls = [node for node, choice in study.matmuls.items() if choice.reason not in left_alone]
+    by_selector = collections.defaultdict(list)
+    for node in matmuls:
+        by_selector[node.region.override and node.region.override.selector].append(node)
+    for selector, nodes in by_selector.items():
+        eight_bit, dtype = settings.eight_bit_in(nodes[0].region), settings.dtype_in(nodes[0].region)
+        wanted = eight_bit.operands.dtype if eight_bit else dtype
+        # The policy is at work if an override repeats it.
+        found = {operand_dtype(node, study.matmuls[node]) for node in (matmuls if selector is None else nodes)}
+        is_met = wanted in found or (not is_narrow(dtype) and not any(map(is_narrow, found)))
+        if not is_met and (selector is not None or eight_bit):
+            asker = "The policy" if selector is None else f"overrides={getattr(selector, '__name__', selector)!r}"
+            yield (
+                f"{asker} asks for {wanted}, but its matmuls run in {', '.join(sorted(map(str, found)))} "
+                f"({_reasons(study, nodes)}). Change the setting or the model. {_SEE_EXPLAIN}"
+            )
+    if settings.scaling and matmuls and not any(settings.follows_scaling_in(node.region) for node in matmuls):
+        yield (
+            f"scaling={settings.scaling!r} has no effect: it applies to float16 and float8 matmuls, and there are "
+            "none. Bfloat16 needs no scales and int8 always has one for each row, so leave scaling out."
+        )
+
+
+def _messages(body: Body, study: Study, settings: Settings) -> Iterator[str]:
     for node in body.nodes:
         if node.region.decided:
             continue
@@ -58,11 +92,12 @@ def _messages(body: Body, verdicts: Verdicts, settings: Settings) -> Iterator[st
             if settings.rules_in(node.region) and node.uses_any(primitives.MATMULS) and _takes_float32(node):
                 yield _kernel_message(node)
         elif node.name not in primitives.ENTERED:
-            if any(verdicts.get(part) is Reason.OPAQUE for part in (node, *node.descendants())):
+            matmuls = (study.matmuls[part] for part in (node, *node.descendants()) if part in study.matmuls)
+            if any(choice.reason is Reason.OPAQUE for choice in matmuls):
                 yield _opaque_message(node)
         else:
             for inner in node.bodies:
-                yield from _messages(inner, verdicts, settings)
+                yield from _messages(inner, study, settings)
 
 
 def _takes_float32(node: Node) -> bool:
@@ -86,12 +121,10 @@ def _kernel_message(node: Node) -> str:
 
 
 def _opaque_message(node: Node) -> str:
-    remedy = "Call autocast inside that function, or decorate it with lossscale.half_precision"
-    if node.name == "call_hi_primitive":
-        remedy = "Turn off jax_remat3, jax_custom_jvp3 and jax_custom_vjp3, or call autocast inside that function"
     return (
         f"autocast cannot enter the opaque primitive {node.name}{_where(node)}, so its matmuls stay in float32. "
-        f"{remedy}. If float32 is meant, mark it with lossscale.full_precision()."
+        "Call autocast inside that function, or decorate it with lossscale.half_precision. "
+        "If float32 is meant, mark it with lossscale.full_precision()."
     )
 
 

@@ -13,9 +13,10 @@ from lossscale._jax import frames, primitives
 from lossscale._util import paths, tables
 from lossscale._util.checks import check_callable
 from lossscale._util.nnx_graph import is_node
-from lossscale._util.trees import is_narrow, take_leaves
+from lossscale._util.trees import take_leaves
+from lossscale.casting._decide.decide import Study
 from lossscale.casting._decide.graph import Body, Node
-from lossscale.casting._interpreter import Study
+from lossscale.casting._decide.matmuls import operand_dtype
 from lossscale.casting.policy import Policy
 from lossscale.casting.settings import Settings
 from lossscale.casting.transform import trace_call
@@ -53,10 +54,19 @@ class Explanation:
     rows: tuple[Row, ...]
     narrowed_share: float
 
+    @property
+    def shares(self) -> dict[str, float]:
+        """The name of each dtype that operands have, with its part of the matmul FLOPs, largest first."""
+        totals: dict[str, float] = collections.defaultdict(float)
+        for row in self.rows:
+            totals[row.dtype] += row.share
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
     def _summary(self) -> str:
         if not self.rows:
             return "The function has no matmul or convolution, so there is nothing to narrow."
-        return f"{_percent(self.narrowed_share)} of matmul FLOPs are narrowed."
+        shares = ", ".join(f"{_percent(share)} {dtype}" for dtype, share in self.shares.items())
+        return f"{_percent(self.narrowed_share)} of matmul FLOPs are narrowed. By dtype: {shares}."
 
     def _table(self) -> list[tuple[str, ...]]:
         cells = [(row.place, str(row.matmuls), row.dtype, _percent(row.share), row.reason) for row in self.rows]
@@ -89,7 +99,7 @@ def explain(fn: Callable[..., Any], *args: Any, policy: str | Policy = "mixed_fl
     It only traces, so it also serves a model that does not fit the machine.
 
     Args:
-        fn: Your float32 function, not yet autocast.
+        fn: Your function, not yet autocast.
         *args: Its arguments. Any array may be a `jax.ShapeDtypeStruct`.
         policy: As for `autocast`.
         **settings: Any other keyword of `autocast`.
@@ -108,7 +118,7 @@ def explain(fn: Callable[..., Any], *args: Any, policy: str | Policy = "mixed_fl
         module or line  matmuls  dtype    FLOPs  reason
         body                  3  float16  75.0%  narrowed
         head                  1  float32  25.0%  denied, or in full_precision()
-        75.0% of matmul FLOPs are narrowed.
+        75.0% of matmul FLOPs are narrowed. By dtype: 75.0% float16, 25.0% float32.
     """
     check_callable(fn)
     checked = Settings.of(policy, **settings)
@@ -142,9 +152,7 @@ class _Matmul(NamedTuple):
 def _explanation(study: Study) -> Explanation:
     groups: dict[tuple[str, Any, str], list[_Matmul]] = collections.defaultdict(list)
     for node, line, repeats in _matmuls(study.flow.graph.body, "", 1):
-        choice = study.decisions[node].choice if node in study.flow.narrowed else None
-        dtype = choice.recipe.formats[0].dtype if choice else node.inputs[0].dtype
-        reason = choice.reason if choice else study.verdicts[node]
+        reason, dtype = study.matmuls[node].reason, operand_dtype(node, study.matmuls[node])
         place = node.region.path or os.path.basename(line) or "(top level)"
         family = paths.without_numbers(place) if node.region.path else place
         groups[family, dtype, reason.value].append(_Matmul(place, repeats, repeats * _flops(node)))
@@ -154,7 +162,7 @@ def _explanation(study: Study) -> Explanation:
         Row(paths.folded([x.place for x in group]), sum(x.repeats for x in group), str(key[1]), shares[key], key[2])
         for key, group in groups.items()
     )
-    return Explanation(tuple(rows), sum(share for (_, dtype, _), share in shares.items() if is_narrow(dtype)))
+    return Explanation(tuple(rows), sum(share for (_, dtype, _), share in shares.items() if dtype.itemsize < 4))
 
 
 def _matmuls(body: Body, callers_line: str, repeats: int) -> Iterator[tuple[Node, str, int]]:
@@ -168,12 +176,12 @@ def _matmuls(body: Body, callers_line: str, repeats: int) -> Iterator[tuple[Node
 
 
 def _runs_of_body(node: Node) -> int:
-    params = node.equation.params
+    params = node.params
     if node.name == "shard_map":
         return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
     if node.name == "pallas_call":
         return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
-    return params["length"] if node.name == "scan" else 1
+    return params.get("length", 1) if node.name in ("scan", "eval_jaxpr") else 1
 
 
 def _flops(node: Node) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,18 @@ _DTYPES = {
     **dict.fromkeys(["float64", "f64"], jnp.float64),
 }
 _DTYPE_NAMES = (*_DTYPES, "half")
-_MIXED = {"mixed_float16": jnp.float16, "mixed_bfloat16": jnp.bfloat16, "mixed_float8": jnp.bfloat16}
+_MIXED = {
+    "mixed_float16": jnp.float16,
+    "mixed_bfloat16": jnp.bfloat16,
+    "mixed_float8": jnp.bfloat16,
+    "mixed_int8": jnp.bfloat16,
+}
 _KEYS = {
     **dict.fromkeys(["params", "p", "param_dtype"], "params"),
     **dict.fromkeys(["compute", "c", "compute_dtype"], "compute"),
     **dict.fromkeys(["output", "o", "output_dtype"], "output"),
 }
-_PRINTED = re.compile(r"(?P<float8>float8)?policy\((?P<dtypes>.*)\)")  # what `repr` gives, in lower case
+_PRINTED = re.compile(r"(?P<eight_bit>float8|int8)?policy\((?P<dtypes>.*)\)")  # what `repr` gives, in lower case
 _STATISTICS = frozenset({"batch_stats", OVERWRITE_WITH_GRADIENT})
 
 
@@ -57,6 +62,9 @@ class Policy:
     param_dtype: Any
     compute_dtype: Any
     output_dtype: Any
+
+    # The name of the format in which autocast runs dense matmuls, if that is not the compute dtype.
+    _eight_bit: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -134,12 +142,25 @@ class Policy:
 class Float8Policy(Policy):
     """The policy "mixed_float8". It casts as "mixed_bfloat16" does, and autocast runs dense matmuls in float8."""
 
+    _eight_bit = "float8"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Int8Policy(Policy):
+    """The policy "mixed_int8". It casts as "mixed_bfloat16" does, and autocast runs dense matmuls in int8."""
+
+    _eight_bit = "int8"
+
+
+_CLASSES = {policy_class._eight_bit: policy_class for policy_class in (Policy, Float8Policy, Int8Policy)}
+
 
 def get_policy(policy: str | Policy) -> Policy:
     """The policy with a Keras name or a jmp string. A `Policy` gives itself.
 
-    "mixed_float16" and "mixed_bfloat16" store and return float32. "mixed_float8" is "mixed_bfloat16" with
-    dense matmuls in float8 under `autocast`. A dtype's name uses it for all three.
+    "mixed_float16" and "mixed_bfloat16" store and return float32. "mixed_float8" and "mixed_int8" are
+    "mixed_bfloat16" with dense matmuls in 8 bits under `autocast`. A dtype's name uses it for all three.
     In "params=float32,compute=float16,output=float32", or "p=f32,c=f16", params default to float32,
     compute to params, and output to compute.
 
@@ -164,7 +185,7 @@ def get_policy(policy: str | Policy) -> Policy:
         raise TypeError(f"policy must be a Policy or a string, got {describe(policy)}. {_valid_policies()}")
     name = policy.strip().lower()
     if name in _MIXED:
-        return (Float8Policy if name == "mixed_float8" else Policy)(jnp.float32, _MIXED[name], jnp.float32)
+        return _CLASSES.get(name.removeprefix("mixed_"), Policy)(jnp.float32, _MIXED[name], jnp.float32)
     if name in _DTYPE_NAMES:
         return Policy(name, name, name)
     printed = _PRINTED.fullmatch(name)
@@ -179,8 +200,7 @@ def get_policy(policy: str | Policy) -> Policy:
         given[_KEYS[key]] = dtype
     params = given.get("params", "float32")
     compute = given.get("compute", params)
-    policy_class = Float8Policy if printed and printed["float8"] else Policy
-    return policy_class(params, compute, given.get("output", compute))
+    return _CLASSES[printed["eight_bit"] if printed else None](params, compute, given.get("output", compute))
 
 
 def _valid_policies() -> str:

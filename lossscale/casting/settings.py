@@ -7,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from lossscale._quantize import formats
 from lossscale._util.checks import describe, switch_setting
 from lossscale._util.trees import is_narrow
 from lossscale.casting._trace.regions import Region
-from lossscale.casting.policy import Float8Policy, Policy, get_policy
+from lossscale.casting.policy import Policy, get_policy
 from lossscale.casting.selectors import Lists
 
 
@@ -46,8 +47,6 @@ class Level:
             return Rules.NOTHING
         if not region.lists.allow:
             return self.usual
-        if region.norm and region.norm_allowed:
-            return Rules.EVERYTHING
         if region.allowed:
             return self.allowed
         return self.usual if region.override else self.not_allowed
@@ -116,16 +115,28 @@ class Settings:
     @property
     def scales_each_tensor(self) -> bool:
         scales_float16 = self.scaling is not None and np.dtype(np.float16) in self.compute_dtypes
-        return self.narrows and not self.needs_loss_scale and (scales_float16 or isinstance(self.policy, Float8Policy))
+        return self.narrows and not self.needs_loss_scale and (scales_float16 or bool(self.policy._eight_bit))
 
     def policy_in(self, region: Region) -> Policy:
-        return region.override or self.policy
+        return region.override.policy if region.override else self.policy
 
     def dtype_in(self, region: Region) -> np.dtype:
         return self.policy_in(region).compute_dtype
 
     def scales_float16_in(self, region: Region) -> bool:
         return self.scaling is not None and self.dtype_in(region) == np.float16
+
+    def follows_scaling_in(self, region: Region) -> bool:
+        """Whether matmuls here are scaled as the `scaling` argument asks."""
+        name = self.policy_in(region)._eight_bit
+        return self.scaling == "per_row" if name == "int8" else name == "float8" or self.scales_float16_in(region)
+
+    def eight_bit_in(self, region: Region) -> formats.Recipe | None:
+        """The recipe for dense matmuls, where the policy has one in 8 bits."""
+        name = self.policy_in(region)._eight_bit
+        if name is None:
+            return None
+        return formats.SCALED_RECIPES[name, "per_row" if name == "int8" else self.scaling or "per_tensor"]
 
     def rules_in(self, region: Region) -> Rules:
         if self.dtype_in(region).itemsize >= 4:
@@ -142,9 +153,11 @@ class Settings:
 
 
 def _scaling(scaling: Any) -> str | None:
-    if scaling is None or (isinstance(scaling, str) and scaling == "per_tensor"):
+    if scaling is None or (isinstance(scaling, str) and scaling in ("per_tensor", "per_row")):
         return scaling
-    raise ValueError(f"scaling must be None or 'per_tensor', got {describe(scaling)}. Give a loss scale as scaler=.")
+    raise ValueError(
+        f"scaling must be None or 'per_tensor' or 'per_row', got {describe(scaling)}. Give a loss scale as scaler=."
+    )
 
 
 def _reduce_dtype(dtype: Any) -> np.dtype | None:

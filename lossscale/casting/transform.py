@@ -1,4 +1,4 @@
-"""`autocast`: mixed precision for a function that was written in float32."""
+"""`autocast`: mixed precision for a function that was written in float32, bfloat16 or float16."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,10 @@ from lossscale._util.nnx_graph import Carrier, is_node
 from lossscale._util.trees import PyTree, Remainder, is_inexact, path_name, take_leaves, trace
 from lossscale._util.types import Arguments, Result
 from lossscale.casting import _notices, marks
-from lossscale.casting._interpreter import Interpreter, Study
+from lossscale.casting._decide.decide import Study
+from lossscale.casting._interpreter import Interpreter
 from lossscale.casting._trace import scopes
+from lossscale.casting._trace.adapters import Keras
 from lossscale.casting._trace.regions import Region
 from lossscale.casting._trace.tracker import ModuleTracker, remove_stamps
 from lossscale.casting.policy import Policy, is_statistic_path
@@ -39,7 +41,7 @@ def autocast(
     scaling: str | None = None,
     reduce_dtype: DTypeLike | None = None,
 ) -> Callable[Arguments, Result]:
-    """Runs parts of `fn` in the policy's compute dtype. Parameters and their gradients stay float32.
+    """Runs parts of `fn` in the policy's compute dtype. Parameters and their gradients keep their types.
 
     `fn` is traced, as by `jit`, except that arguments which are not traced already stay concrete.
     Results keep their dtypes unless the policy's output dtype is other than float32.
@@ -47,18 +49,19 @@ def autocast(
     Args:
         fn: Any JAX function, or an NNX or Equinox module.
         policy: A `Policy`, or a name for `get_policy`.
-        level: "O0" narrows nothing. "O1" narrows matmuls and convolutions. "O2" also holds the activations
-            between them in the compute dtype. "O3" narrows all arithmetic, which is unsafe.
+        level: "O0" narrows nothing. "O1" narrows matmuls and convolutions. "O2" also holds a network's
+            residual streams in the compute dtype. "O3" narrows all arithmetic, which is unsafe.
         allow: Module classes, paths or globs. At O1, only these are narrowed, by the rules of O2, and every
             other matmul returns to float32.
             A normalisation layer's arithmetic is narrowed if it is named itself.
-        deny: Module classes, paths, globs or lines such as "model.py:42" that stay float32 at every level.
+        deny: Module classes, paths, globs or lines such as "model.py:42" that stay as written at every level.
         enabled: False runs `fn` as it is.
         recompute: The backward pass recomputes float32 operations where that pays, so that it keeps mostly
             half-precision tensors. False keeps whatever JAX would.
         overrides: Another policy for these modules or lines. The innermost match wins, and `deny` wins over all.
         scaling: "per_tensor" scales each float16 matmul's operands and gradient by powers of two, so that nothing
-            overflows and no loss scale is needed. "mixed_float8" always does, and bfloat16 has no need to.
+            overflows and no loss scale is needed. "per_row" gives each token and each feature its own scale, in
+            float16 and float8. "mixed_float8" scales per tensor by default, and "mixed_int8" always per row.
         reduce_dtype: `jnp.float32` produces weight gradients in float32, so that devices add them up in it.
 
     Returns:
@@ -117,7 +120,7 @@ def run_call(
     """One autocast call. `locate` gives every equation its module path and line; `quiet` turns warnings off."""
     interpreter, study, remainder, carrier = trace_call(fn, args, kwargs, settings, locate=locate, quiet=quiet)
     if not interpreter.quiet:
-        _notices.warn_of_whole_call(study.flow.graph, study.verdicts, study.decisions, settings)
+        _notices.warn_of_whole_call(study, settings)
     with jax.named_scope(scopes.DecidedScope("autocast")):
         result, changes = interpreter.run(study, remainder, recompute=settings.recompute)
     carrier.write_back(changes)
@@ -151,11 +154,12 @@ def trace_call(
             remove_stamps(result)
         return result, carrier.changes()
 
-    program, remainder = trace(traced_call)
-    study = interpreter.study(program, _statistic_positions(remainder))
+    with Keras().refusing_updates([getattr(fn, "__self__", fn), *args]):
+        program, remainder = trace(traced_call)
+    study, seen = interpreter.study(program, _statistic_positions(remainder))
     if tracker and not interpreter.quiet:
-        study.seen.classes |= tracker.called_classes
-        lists.warn_of_unmatched(study.seen)
+        seen.classes |= tracker.called_classes
+        lists.warn_of_unmatched(seen)
     return TracedCall(interpreter, study, remainder, carrier)
 
 

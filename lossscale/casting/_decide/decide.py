@@ -1,36 +1,53 @@
 """How each node of a graph runs. Deciding reads the graph and builds nothing."""
 
 import enum
+import functools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lossscale._jax import jaxprs, primitives
 from lossscale._quantize import formats
 from lossscale._quantize.formats import Format
+from lossscale._quantize.product import Product
+from lossscale._quantize.scaled import Spec
 from lossscale._util import paths
-from lossscale._util.types import FLOAT32
-from lossscale.casting._decide.flow import Flow
-from lossscale.casting._decide.graph import Body, Node, Tensor
-from lossscale.casting._decide.recipes import Choice, choose
+from lossscale._util.types import BFLOAT16, FLOAT16, FLOAT32
+from lossscale.casting._decide import everything, matmuls, saving
+from lossscale.casting._decide.attention import Attention, Softmax
+from lossscale.casting._decide.flow import Flow, Sequel
+from lossscale.casting._decide.graph import Body, Graph, Node, Tensor, copies_of, is_computed, is_smaller
+from lossscale.casting._decide.matmuls import Choice, Reason
+from lossscale.casting._decide.norms import Norm, find_norms, norm_layers
+from lossscale.casting._decide.saving import Backward
+from lossscale.casting._decide.streams import Streams
 from lossscale.casting.settings import LEVELS, Rules, Settings
 
 Dtypes = tuple[Any, ...]
 
 # These run in whatever type their operand is held in.
 _KEEP_TYPE = primitives.REARRANGES | {"sharding_constraint", "reshard"}
-_NARROWED_AT_O3 = primitives.PLAIN | primitives.RANGE_SENSITIVE
+_TAKE_COPIES = primitives.PLAIN_CALLS | primitives.LOOPS | {"cond", "shard_map", "remat2"}
 _LONG_ROW = 512
 
 
-class Lowering(enum.Enum):
+class Kind(enum.Enum):
     AS_TRACED = enum.auto()
     MATMUL = enum.auto()
     NARROW_GATHER = enum.auto()  # it gathers a narrow copy, and its gradient is as traced
     SOFTMAX = enum.auto()  # its derivative needs only its narrow result
     ENTERED = enum.auto()
+
+
+class Operand(NamedTuple):
+    """How a matmul narrows one operand, and how the backward pass gets that narrow copy."""
+
+    spec: Spec
+    backward: Backward
 
 
 class Decision(NamedTuple):
@@ -41,30 +58,55 @@ class Decision(NamedTuple):
         results: The type in which it gives each result.
         held: The type in which each result is then held.
         saturated: The operands that may not fit their type and must stay finite, such as a mask of -1e9.
-        choice: How a matmul runs, and why.
+        rounded: The operands of which it reads a rounded copy, each with that copy's spec.
+        product: For a matmul, its recipe and axes, and in `factors` how it narrows its two operands.
         gradient: The type in which the gradient of its float32 result is held, if that is narrow.
-        format: The format of the narrow copy that a gather moves, or that a softmax's derivative reads.
-        left_to_xla: It is part of an attention that stays outside every checkpoint.
+        spec: The narrow copy that a gather moves, or that a softmax's derivative reads.
+        hoisted: For a call or a loop, the operands that are narrowed outside it and not inside.
         spoils_checkpoint: Recomputation does not pay in its layer.
     """
 
-    lowering: Lowering
+    kind: Kind
     operands: Dtypes
     results: Dtypes
     held: Dtypes
+    backward: Backward = Backward.OWN_RULES
     saturated: tuple[int, ...] = ()
-    choice: Choice | None = None
+    rounded: tuple[tuple[Tensor, Spec], ...] = ()
+    product: Product | None = None
+    factors: tuple[Operand, ...] = ()
     gradient: Any = None
-    format: Format | None = None
-    left_to_xla: bool = False
+    spec: Spec | None = None
+    softmax: Softmax | None = None
+    hoisted: tuple[int, ...] = ()
     spoils_checkpoint: bool = False
 
 
-def decide(flow: Flow, settings: Settings, statistics: Collection[Tensor]) -> dict[Node, Decision]:
-    """The decision for every node that autocast reaches. `statistics` are the results that will be stored as state."""
-    decider = _Decider(flow, settings, statistics)
-    decider.visit(flow.graph.body)
-    return decider.decisions
+class Study(NamedTuple):
+    """All that is decided about a traced program.
+
+    Attributes:
+        matmuls: How each matmul runs and why, those that autocast does not reach included.
+        decisions: How each node that autocast reaches runs.
+    """
+
+    flow: Flow
+    matmuls: dict[Node, Choice]
+    decisions: dict[Node, Decision]
+
+
+def decide(graph: Graph, settings: Settings, sequel: Sequel, statistics: Collection[Tensor]) -> Study:
+    """`statistics` are the results that will be stored as state."""
+    reasons = matmuls.judge(graph, settings)
+    flow = Flow(graph, {node for node, reason in reasons.items() if reason is Reason.NARROWED}, sequel)
+    attention = Attention(flow)
+    choices = {
+        node: matmuls.choose(node, flow, attention, settings) if node in flow.narrowed else Choice(reason)
+        for node, reason in reasons.items()
+    }
+    decider = _Decider(flow, attention, choices, settings, statistics)
+    decider.visit(graph.body)
+    return Study(flow, choices, decider.decisions)
 
 
 def _traced(tensors: Sequence[Tensor]) -> Dtypes:
@@ -75,9 +117,17 @@ def _retyped(tensors: Sequence[Tensor], dtype: Any) -> Dtypes:
     return tuple(dtype if tensor.is_float32 else tensor.dtype for tensor in tensors)
 
 
-def _running_in(dtype: Any, node: Node, lowering: Lowering = Lowering.AS_TRACED) -> Decision:
+def _running_in(dtype: Any, node: Node, kind: Kind = Kind.AS_TRACED) -> Decision:
     results = _retyped(node.outputs, dtype)
-    return Decision(lowering, _retyped(node.inputs, dtype), results, results)
+    return Decision(kind, _retyped(node.inputs, dtype), results, results, saving.of_operation(node))
+
+
+def _as_traced(node: Node) -> Decision:
+    """A half-precision operation whose derivative is a long sum runs in float32, which gives the same result."""
+    if node.region.decided or node.name == "scan" or not primitives.adds_up_half_gradients(node.equation):
+        return _running_in(FLOAT32, node)
+    operands = tuple(FLOAT32 if tensor.is_half else tensor.dtype for tensor in node.inputs)
+    return Decision(Kind.AS_TRACED, operands, (FLOAT32,), _traced(node.outputs), saving.of_operation(node))
 
 
 class _Decider:
@@ -88,44 +138,96 @@ class _Decider:
         may_not_fit: The tensors that O3 leaves in float32 until they meet a narrow one.
     """
 
-    def __init__(self, flow: Flow, settings: Settings, statistics: Collection[Tensor]) -> None:
-        self.flow, self.settings, self.level = flow, settings, LEVELS[settings.level]
+    def __init__(
+        self,
+        flow: Flow,
+        attention: Attention,
+        choices: dict[Node, Choice],
+        settings: Settings,
+        statistics: Collection[Tensor],
+    ) -> None:
+        self.flow, self.attention, self.choices = flow, attention, choices
+        self.settings, self.level = settings, LEVELS[settings.level]
         self.decisions: dict[Node, Decision] = {}
         self.narrow: dict[Tensor, np.dtype] = {}
         self.may_not_fit: set[Tensor] = set()
         # Libraries other than Flax do not say which of their results are a norm layer's running averages.
-        from_norms = (x for x in flow.results if any(node.region.norm for node in x.producers))
-        self.updates_statistics = flow.only_serving({*statistics, *filter(flow.is_updated_input, from_norms)})
+        from_norms = (x for x in flow.results if any(map(self._is_in_norm_layer, x.producers)))
+        self.updates_statistics = flow.only_serving({*statistics, *(x for x in from_norms if x in flow.updated_inputs)})
         loops = (node for node in flow.graph.body.all_nodes() if node.name in primitives.LOOPS)
         self.in_loops = {node for loop in loops for node in loop.descendants()}
-        softmaxes = (node for node in flow.graph.order if self._leaves_attention_to_xla(node))
-        self.left_to_xla = {node for softmax in softmaxes for node in flow.around_softmax(softmax)}
+        self.left_to_xla = attention.around(list(filter(self._is_left_to_xla, attention.softmaxes)))
 
-    def _leaves_attention_to_xla(self, node: Node) -> bool:
+    @functools.cached_property
+    def _norms(self) -> list[Norm]:
+        return find_norms(self.flow.graph)
+
+    @functools.cached_property
+    def _norm_layers(self) -> Collection[Any]:
+        return norm_layers(self.flow.graph, self._norms)
+
+    def _is_in_norm_layer(self, node: Node) -> bool:
+        return any(module in self._norm_layers for module in node.region.callers)
+
+    @functools.cached_property
+    def _streams(self) -> Streams:
+        def is_in_range(node: Node, recipe: formats.Recipe) -> bool:
+            is_narrow = recipe.results[-1] != FLOAT32 and not recipe.operands.is_scaled
+            return is_narrow or self.settings.dtype_in(node.region) == BFLOAT16
+
+        recipes = ((node, choice.recipe) for node, choice in self.choices.items())
+        return Streams(self.flow, self._norms, {node for node, x in recipes if x and is_in_range(node, x)})
+
+    def _is_left_to_xla(self, softmax: Node) -> bool:
         """XLA's own softmax beats recomputing from float32 logits on a GPU, and on a TPU once the rows are long."""
-        softmax = self.flow.attention_softmax(node)
-        if softmax is None or self.settings.scales_float16_in(node.region):
+        if not self.attention.averages(softmax, after_dropout=True) or self.settings.scales_float16_in(softmax.region):
             return False
-        rows = [node.outputs[0].shape[axis] for axis in softmax.axes]
-        is_long = any(not isinstance(size, int) or size >= _LONG_ROW for size in rows)
-        return self.settings.dtype_in(node.region) == np.float16 or (self.level.wide_bfloat16_logits and is_long)
+        length = self.attention.row_length(softmax)
+        is_long = not isinstance(length, int) or length >= _LONG_ROW
+        return self.settings.dtype_in(softmax.region) == FLOAT16 or (self.level.wide_bfloat16_logits and is_long)
 
     def visit(self, body: Body) -> None:
         for node in body.nodes:
             decision = self._decide(node)
-            if node in self.updates_statistics or self._rules(node) < Rules.ACTIVATIONS:
-                held = decision.held
-            else:
-                held = tuple(self._held(node, x, dtype) for x, dtype in zip(node.outputs, decision.held, strict=True))
-            self.decisions[node] = decision._replace(held=held, left_to_xla=node in self.left_to_xla)
-            self._hold([x for x in node.outputs if x not in node.inputs], dict(zip(node.outputs, held, strict=True)))
+            if self._rules(node) >= Rules.ACTIVATIONS:
+                decision = self._with_narrow_streams(node, decision)
+            if node in self.left_to_xla and decision.backward is not Backward.OWN_RULES:
+                decision = decision._replace(backward=Backward.LEFT_TO_XLA)
+            self.decisions[node] = decision
+            held = dict(zip(node.outputs, decision.held, strict=True))
+            self._hold([x for x in node.outputs if x not in node.inputs], held)
 
     def _rules(self, node: Node) -> Rules:
-        return Rules.NOTHING if node in self.updates_statistics else self.settings.rules_in(node.region)
+        rules = Rules.NOTHING if node in self.updates_statistics else self.settings.rules_in(node.region)
+        is_named_norm = (module.is_allowed_itself and module in self._norm_layers for module in node.region.callers)
+        return Rules.EVERYTHING if rules is Rules.ACTIVATIONS and any(is_named_norm) else rules
 
-    def _held(self, node: Node, tensor: Tensor, dtype: Any) -> Any:
-        is_stored = tensor.is_float32 and dtype == FLOAT32 and tensor in self.flow.stored
-        return self.settings.dtype_in(node.region) if is_stored else dtype
+    def _with_narrow_streams(self, node: Node, decision: Decision) -> Decision:
+        dtype, streams = self.settings.dtype_in(node.region), self._streams
+        pairs = zip(node.outputs, decision.held, strict=True)
+        held = tuple(dtype if was == FLOAT32 and tensor in streams.stored else was for tensor, was in pairs)
+        if decision.kind is Kind.MATMUL and not any(x.spec.format.is_scaled for x in decision.factors):
+            rounded = tuple((x, Spec(Format(dtype))) for x in node.inputs if streams.stays_float32(x))
+        else:
+            copy = self._rounded_for_norms.get(node)
+            rounded = (copy,) if copy and copy[0] in node.inputs else ()
+        rounded = tuple(pair for pair in rounded if self.settings.recompute and pair[0] not in self.narrow)
+        return decision._replace(held=held, rounded=rounded)
+
+    @functools.cached_property
+    def _rounded_for_norms(self) -> dict[Node, tuple[Tensor, Spec]]:
+        """In float16 each row of the copy is scaled much as its norm will scale it, since its size is unknown."""
+        found = {}
+        for norm in self._streams.rounded_for_norms:
+            dtypes = {self.settings.dtype_in(node.region) for node in norm.nodes}
+            if dtypes == {BFLOAT16}:
+                spec = Spec(Format(BFLOAT16))
+            elif dtypes == {FLOAT16} and norm.floor is not None:
+                spec = Spec(Format(FLOAT16, top=3), tuple(range(len(norm.input.shape) - 1)), least_scale=norm.floor)
+            else:
+                continue
+            found.update(dict.fromkeys(norm.nodes, (norm.input, spec)))
+        return found
 
     def _hold(self, tensors: Sequence[Tensor], dtypes: dict[Tensor, Any]) -> None:
         self.narrow.update((x, dtypes[x]) for x in tensors if x.is_float32 and dtypes[x] != FLOAT32)
@@ -133,129 +235,175 @@ class _Decider:
     def _as_held(self, tensors: Sequence[Tensor]) -> Dtypes:
         return tuple(self.narrow.get(tensor, tensor.dtype) for tensor in tensors)
 
+    def _passed_on(self, tensor: Tensor, node: Node) -> Any:
+        """The type in which a node passes a tensor on. Narrow, it would round one use's gradient before the sum."""
+        is_stored = self._rules(node) >= Rules.ACTIVATIONS
+        return self.narrow.get(tensor, tensor.dtype) if is_stored or self.flow.uses(tensor) == 1 else tensor.dtype
+
     def _decide(self, node: Node) -> Decision:
         rules, dtype = self._rules(node), self.settings.dtype_in(node.region)
         if node in self.flow.narrowed:
             return self._matmul(node, dtype)
-        if node.bodies and not self.flow.narrowed.isdisjoint(node.descendants()):
-            return self._nested(node, rules, dtype)
+        if node.bodies and self._is_entered(node):
+            return self._nested(node)
         if rules is Rules.EVERYTHING:
             return self._operation_at_o3(node, dtype)
         if rules is Rules.NOTHING:
             self.may_not_fit.update(node.outputs)
-            return _running_in(FLOAT32, node)
-        return self._operation(node, dtype)
+            return _as_traced(node)
+        return self._operation(node, dtype, rules)
+
+    def _is_entered(self, node: Node) -> bool:
+        inside = list(node.descendants())
+        if not self.flow.narrowed.isdisjoint(inside):
+            return True
+        may_change = takes_copies(node) and not node.is_whole and not node.region.decided
+        return may_change and any(primitives.adds_up_half_gradients(x.equation) for x in (node, *inside))
 
     def _matmul(self, node: Node, dtype: Any) -> Decision:
-        choice = choose(node, self.flow, self.settings)
-        is_wide = choice.recipe.results[-1] == FLOAT32 or choice.recipe.formats[-1].is_scaled
+        recipe = self.choices[node].recipe
+        assert recipe is not None
+        is_wide = recipe.results[-1] == FLOAT32 or recipe.operands.is_scaled
         if is_wide:
             self.may_not_fit.update(node.outputs)
-        results = _retyped(node.outputs, FLOAT32 if is_wide else dtype)
+        product, results = Product.of(node.equation, recipe), _retyped(node.outputs, FLOAT32 if is_wide else dtype)
+        factors = tuple(self._factor(node, x, product.spec(corner)) for corner, x in enumerate(node.inputs[:2]))
         # Between convolutions with float32 activations, XLA recomputes better by itself. It cannot across a loop.
         is_plain_convolution = node.name == "conv_general_dilated" and not is_wide
-        spoils = is_plain_convolution and self._rules(node) is Rules.MATMULS and node not in self.in_loops
-        operands = self._as_held(node.inputs)
-        return Decision(Lowering.MATMUL, operands, results, results, choice=choice, spoils_checkpoint=spoils)
+        has_float32_activations = self._rules(node) is Rules.MATMULS and node.outputs[0].is_float32
+        spoils = is_plain_convolution and has_float32_activations and node not in self.in_loops
+        decision = Decision(Kind.MATMUL, self._as_held(node.inputs), results, results, Backward.SAVED)
+        return decision._replace(product=product, factors=factors, spoils_checkpoint=spoils)
 
-    def _operation(self, node: Node, dtype: Any) -> Decision:
-        if node.name in _KEEP_TYPE and node.inputs[0] in self.narrow:
+    def _factor(self, node: Node, tensor: Tensor, spec: Spec) -> Operand:
+        # An operand is cast where it is made, and only attention's probabilities are made outside a checkpoint.
+        if node in self.left_to_xla and tensor in self.attention.probabilities:
+            return Operand(spec, Backward.LEFT_TO_XLA)
+        is_staged = spec.format.is_eight_bit and is_computed(tensor) and tensor not in self.flow.stored_narrow
+        return Operand(spec._replace(staged=is_staged), saving.of_operand(node, tensor, self.flow))
+
+    def _operation(self, node: Node, dtype: Any, rules: Rules) -> Decision:
+        if node.name in _KEEP_TYPE and self._passed_on(node.inputs[0], node) != node.inputs[0].dtype:
             return _running_in(self.narrow[node.inputs[0]], node)
-        if gather := self._narrow_gather(node):
-            return gather
-        is_scaled = self.settings.scales_float16_in(node.region)
-        if self.settings.recompute and self.flow.attention_softmax(node):
-            decision = _running_in(FLOAT32, node, Lowering.SOFTMAX)
-            if is_scaled:
-                return decision._replace(format=formats.SCALED_FLOAT16._replace(is_probabilities=True))
-            return decision._replace(held=(dtype,), format=Format(dtype))
-        if node.name in primitives.POOLS and not is_scaled and self._is_rounded_anyway(node):
+        if special := self._narrow_gather(node) or self._softmax(node, dtype, rules):
+            return special
+        if rules is Rules.MATMULS:
+            return _as_traced(node)
+        if node.name in primitives.POOLS and node.outputs[0] in self._streams.safe:
             return _running_in(dtype, node)
-        if not is_scaled and self.flow.adds_bias(node):
-            return _running_in(FLOAT32, node)._replace(gradient=dtype)
-        return _running_in(FLOAT32, node)
+        return _as_traced(node)._replace(gradient=dtype if self._is_bias_add(node, dtype) else None)
+
+    def _is_bias_add(self, node: Node, dtype: Any) -> bool:
+        """Whether this is `x @ w + b`. The matmul rounds its gradient anyway, and the sum for `b` can read that."""
+        if node.name != "add" or node.outputs[0] not in self.flow.to_matmul:
+            return False
+        term, bias = sorted(node.inputs, key=lambda x: self._gradient_dtype(x) != dtype)
+        is_only_use = self._gradient_dtype(term) == dtype and self.flow.uses(term) == 1
+        return is_only_use and bool(bias.shape) and is_smaller(bias, term) and term.shape == node.outputs[0].shape
+
+    def _gradient_dtype(self, tensor: Tensor) -> Any:
+        """The half-precision type to which a tensor's gradient is rounded, or None."""
+        sum_before = tensor.producer("add")
+        return self.narrow.get(tensor, self.decisions[sum_before].gradient if sum_before in self.decisions else None)
+
+    def _softmax(self, node: Node, dtype: Any, rules: Rules) -> Decision | None:
+        """Attention's matmul rounds the probabilities, so the softmax's derivative can read that copy."""
+        averages = self.attention.averages(node, after_dropout=rules >= Rules.ACTIVATIONS)
+        if not self.settings.recompute or len(averages) != 1:
+            return None
+        (average,), recipe = averages, self.choices[averages[0]].recipe
+        has_values = primitives.is_batched_dot(average.equation) or self.flow.from_matmul.issuperset(average.inputs)
+        if not has_values or recipe is None or recipe.operands.dtype != dtype:
+            return None
+        decision = _running_in(FLOAT32, node, Kind.SOFTMAX)._replace(softmax=self.attention.softmaxes[node])
+        if not recipe.operands.is_scaled:
+            return decision._replace(held=(dtype,), spec=Spec(recipe.operands))
+        if recipe.scales is not formats.Scales.TENSOR:
+            return None
+        return decision._replace(spec=Spec(recipe.operands, known_size=self._norm_of_probabilities(node)))
+
+    def _norm_of_probabilities(self, softmax: Node) -> float | None:
+        """A bound on their norm, unless scaling by it would leave a row of equal ones among the subnormal numbers."""
+        length, size = self.attention.row_length(softmax), softmax.outputs[0].size
+        if not isinstance(size, int) or not size:
+            return None
+        bound = math.sqrt(size / length)
+        return bound if 1 / (bound * length) >= float(jnp.finfo(FLOAT16).tiny) else None
 
     def _narrow_gather(self, node: Node) -> Decision | None:
-        if node.name not in primitives.GATHERS or not node.inputs[0].is_float32 or self.flow.rule.is_linear:
+        if node.name not in primitives.GATHERS or not node.inputs[0].is_float32 or self.flow.sequel.is_transposed:
             return None
         # A constraint on an activation most often moves nothing, and a narrow copy would stop it from fusing.
         if node.name in _KEEP_TYPE and node.inputs[0] in self.flow.from_matmul:
             return None
-        copies = self.flow.copies_of(node.outputs[0])
-        forms = {
-            form
-            for user in self.flow.sole_matmul_users(node.outputs[0])
-            for operand, form in zip(
-                user.inputs[:2], choose(user, self.flow, self.settings).recipe.formats, strict=False
-            )
-            if operand in copies
-        }
-        if len(forms) != 1:
+        copies, specs = copies_of(node.outputs[0]), set[Spec | None]()
+        for user in self.flow.sole_matmul_users(node.outputs[0]):
+            factors = self._matmul(user, self.settings.dtype_in(user.region)).factors
+            specs.update(x.spec.movable() for tensor, x in zip(user.inputs, factors, strict=False) if tensor in copies)
+        if len(specs) != 1 or (spec := specs.pop()) is None:
             return None
         gathers = (x for copy in copies for x in copy.producers if x.name in primitives.GATHERS)
-        axes = {axis for gather in gathers for axis in paths.as_tuple(gather.equation.params.get("axis_name"))}
-        form = forms.pop()._replace(shared_over=tuple(sorted(axes, key=str)))
-        return _running_in(FLOAT32, node, Lowering.NARROW_GATHER)._replace(format=form)
-
-    def _is_rounded_anyway(self, node: Node) -> bool:
-        (result,) = node.outputs
-        is_stored = self._rules(node) >= Rules.ACTIVATIONS and result in self.flow.stored
-        return is_stored or self.flow.only_feeds_matmuls(result)
+        axes = {axis for gather in gathers for axis in paths.as_tuple(gather.params.get("axis_name"))}
+        spec = spec._replace(shared_over=tuple(sorted(axes, key=str)))
+        return _running_in(FLOAT32, node, Kind.NARROW_GATHER)._replace(spec=spec)
 
     def _operation_at_o3(self, node: Node, dtype: Any) -> Decision:
-        operands = [tensor for tensor in node.inputs if tensor.is_float32]
-        any_narrow = any(tensor in self.narrow for tensor in operands)
-        any_unfit = any(tensor in self.may_not_fit for tensor in operands)
-        unfit_result = node.name not in primitives.BOUNDED
-        if node.name == "convert_element_type":
-            narrow = any_narrow and node.outputs[0].is_float32
-            unfit_result = any_unfit or jnp.issubdtype(node.inputs[0].dtype, jnp.integer)
-        elif node.name in primitives.MOVES or node.name == "gather":
-            narrow, unfit_result = any_narrow and node.name != "gather", any_unfit
-            unfit_result |= any(not _fits(tensor, dtype) for tensor in operands)
-        elif node.name not in _NARROWED_AT_O3:
-            narrow = False
-        elif node.region.norm and len(node.outputs[0].shape) <= 1:
-            narrow = unfit_result = False  # a per-channel statistic, which may be stored
-        else:
-            narrow = bool(operands) and (any_narrow or not any_unfit)
-            unfit_result &= not narrow
-        if primitives.is_jax_activation(node.equation) and not any_unfit:
+        if node.activation and self.may_not_fit.isdisjoint(node.inputs):
             return _running_in(FLOAT32, node)._replace(held=_retyped(node.outputs, dtype))
-        if unfit_result:
+        arithmetic = everything.at_o3(node, dtype, self.narrow, self.may_not_fit, self._is_in_norm_layer(node))
+        if arithmetic.may_not_fit:
             self.may_not_fit.update(node.outputs)
-        if not narrow:
-            return self._narrow_gather(node) or _running_in(FLOAT32, node)
-        unfit = (i for i, x in enumerate(node.inputs) if x in self.may_not_fit or not _fits(x, dtype))
+        if not arithmetic.is_narrow:
+            return self._narrow_gather(node) or _as_traced(node)
+        unfit = (i for i, x in enumerate(node.inputs) if x in self.may_not_fit or not everything.fits(x, dtype))
         return _running_in(dtype, node)._replace(saturated=tuple(unfit) if self.level.saturates else ())
 
-    def _nested(self, node: Node, rules: Rules, dtype: Any) -> Decision:
+    def _nested(self, node: Node) -> Decision:
+        operands = [self._passed_on(tensor, node) for tensor in node.inputs]
         if node.shares_tensors:
             self.visit(node.bodies[0])
-            results = self._as_held(node.outputs)
-            return Decision(Lowering.ENTERED, self._as_held(node.inputs), results, results)
-        return self._nested_by_links(node, rules, dtype)
+            results = [self._passed_on(tensor, node) for tensor in node.outputs]
+        else:
+            operands, results = self._types_across_links(node, operands)
+            for body in node.bodies:
+                if node.entries:
+                    given = (operands[i] for i in jaxprs.operand_positions(node.equation, body.program))
+                    self._hold(body.inputs, dict(zip(body.inputs, given, strict=True)))
+                self.visit(body)
+        return Decision(Kind.ENTERED, tuple(operands), tuple(results), tuple(results), hoisted=self._hoisted(node))
 
-    def _nested_by_links(self, node: Node, rules: Rules, dtype: Any) -> Decision:
+    def _types_across_links(self, node: Node, passed_on: list[Any]) -> tuple[list[Any], list[Any]]:
         operands, results = list(_traced(node.inputs)), list(_traced(node.outputs))
         if node.name in ("cond", "shard_map"):
-            operands = list(self._as_held(node.inputs))
-        elif node.name == "scan":
-            # Constants stay float32, so that their gradients add up in float32 over the steps.
-            positions = jaxprs.loop_operands(node.equation)
-            operands[positions.scanned.start :] = self._as_held(node.inputs[positions.scanned.start :])
-            for index, position in enumerate(positions.carried):
-                if rules >= Rules.ACTIVATIONS and node.bodies[0].inputs[position] in self.flow.stack_carries:
-                    operands[position] = results[index] = dtype
-        for body in node.bodies:
-            if node.entries:
-                given = (operands[i] for i in jaxprs.operand_positions(node.equation, body.program))
-                self._hold(body.inputs, dict(zip(body.inputs, given, strict=True)))
-            self.visit(body)
-        return Decision(Lowering.ENTERED, tuple(operands), tuple(results), tuple(results))
+            return passed_on, results
+        if node.name == "scan":
+            # Constants keep their types, so that their gradients add up in float32 over the steps.
+            body, positions = node.bodies[0], jaxprs.loop_operands(node.equation)
+            operands[positions.scanned.start :] = passed_on[positions.scanned.start :]
+            for index, position in enumerate(positions.carried if self._rules(node) >= Rules.ACTIVATIONS else ()):
+                if self._streams.stored.issuperset([body.inputs[position], body.outputs[index]]):
+                    operands[position] = results[index] = self.settings.dtype_in(node.region)
+        return operands, results
+
+    def _hoisted(self, node: Node) -> tuple[int, ...]:
+        if node.name == "shard_map":
+            return tuple(position for position in range(len(node.inputs)) if _may_be_gathered(node, position))
+        if node.name not in primitives.LOOPS:
+            return ()
+        positions = jaxprs.operand_positions(node.equation, node.bodies[0].program)
+        return tuple(positions[index] for index in jaxprs.loop_operands(node.equation).constant)
 
 
-def _fits(tensor: Tensor, dtype: Any) -> bool:
-    """False for a constant that would overflow or flush."""
-    limits = jnp.finfo(dtype)
-    return not tensor.scalar or float(limits.tiny) <= abs(tensor.scalar) <= float(limits.max) / 2
+def takes_copies(node: Node) -> bool:
+    """Whether narrow copies of its operands can be passed into a node's bodies."""
+    return node.name in _TAKE_COPIES
+
+
+def _may_be_gathered(shard_map: Node, position: int) -> bool:
+    """Whether an operand is a weight that shards share, and so may be brought together on its way in."""
+    params, tensor = shard_map.params, shard_map.inputs[position]
+    split_over = set(jax.tree.leaves(tuple(params["in_specs"][position])))
+    if is_computed(tensor) or split_over >= set(params["newly_manual_axes"]):
+        return False
+    copies = copies_of(tensor)
+    return not split_over or any(user.is_matmul and user.inputs[1] is copy for copy in copies for user in copy.users)

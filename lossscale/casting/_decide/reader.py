@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from lossscale._jax import frames, jaxprs, primitives
+from lossscale._jax import frames, hijax, jaxprs, primitives
 from lossscale.casting import selectors
 from lossscale.casting._decide.graph import LINK, Body, Graph, Node, Tensor
 from lossscale.casting._trace import scopes
@@ -15,6 +15,7 @@ from lossscale.casting._trace.regions import Region
 LeafPaths = Callable[[Any], tuple[str, ...]]
 
 _MULTIPLY_MATRICES = primitives.MATMULS | primitives.SPARSE_MATMULS | {"call_exported"}
+_ENTERED_FOR_SUMS = primitives.PLAIN_CALLS | {"remat2", "scan", "cond", "shard_map"}
 
 
 def read(program: Any, region: Region, leaf_paths: LeafPaths, *, locate: bool) -> tuple[Graph, selectors.Seen]:
@@ -27,6 +28,10 @@ def read(program: Any, region: Region, leaf_paths: LeafPaths, *, locate: bool) -
     reader = _Reader(region, leaf_paths, locate)
     inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
     return Graph(reader.body(program, inputs, region), reader.order), reader.seen
+
+
+def _adds_up_half_gradients(equation: Any) -> bool:
+    return any(map(primitives.adds_up_half_gradients, (equation, *jaxprs.nested_equations(equation))))
 
 
 class _Reader:
@@ -56,7 +61,7 @@ class _Reader:
 
         for equation in jaxpr.eqns:
             operands = [tensor_of(atom) for atom in equation.invars]
-            is_anchor = equation.primitive.name == "name" and equation.params["name"] == scopes.ANCHOR
+            is_anchor = hijax.name_of(equation) == "name" and hijax.params_of(equation)["name"] == scopes.ANCHOR
             if is_anchor:
                 self._correct_path(equation.source_info.name_stack.stack, operands[0])
             region, source = self._place(equation.source_info, outer, caller)
@@ -122,13 +127,16 @@ class _Reader:
         if is_cheap_jit and not region.decided and not programs[0].consts:
             return self._add_program(nodes, programs[0], inputs, region, source)
         outputs = [Tensor(var.aval) for var in equation.outvars]
-        node = Node(equation.primitive.name, inputs, outputs, region, equation, source, inside=inside)
+        node = Node(hijax.name_of(equation), inputs, outputs, region, equation, source, inside=inside)
         nodes.append(node)
         holds_matmul = not inside.isdisjoint(_MULTIPLY_MATRICES)
-        if holds_matmul and node.shares_tensors:
+        is_entered = holds_matmul or (node.name in _ENTERED_FOR_SUMS and _adds_up_half_gradients(equation))
+        if is_entered and node.name in primitives.PASS_OPERANDS and hijax.instance(equation) is not None:
+            programs = [hijax.expansion(equation)]
+        if is_entered and node.shares_tensors:
             node.bodies = [self.body(programs[0], inputs, region)]
             node.outputs = node.bodies[0].outputs
-        elif holds_matmul and node.name in primitives.PASS_OPERANDS:
+        elif is_entered and node.name in primitives.PASS_OPERANDS:
             self._add_linked_bodies(node, programs)
         else:
             if holds_matmul or self.has_selectors:
@@ -138,7 +146,7 @@ class _Reader:
 
     def _inputs_of(self, node: Node, program: Any) -> list[Tensor]:
         inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
-        if node.name in primitives.PASS_OPERANDS:
+        if node.name in primitives.PASS_OPERANDS and len(inputs) <= len(node.inputs):
             for tensor, position in zip(inputs, jaxprs.operand_positions(node.equation, program), strict=True):
                 tensor.leaf_paths = node.inputs[position].leaf_paths
         return inputs
@@ -168,6 +176,7 @@ class _Reader:
 
     def _connect(self, node: Node) -> None:
         self.order.append(node)
+        node.is_whole = True
         for tensor in node.inputs:
             tensor.users.append(node)
         for tensor in node.outputs:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lossscale._quantize import formats
-from lossscale._quantize.formats import Format
-from lossscale._util.types import FLOAT32
+from lossscale._quantize import scaled
+from lossscale._quantize.scaled import Spec
+from lossscale._util.types import BFLOAT16, FLOAT32
+from lossscale.casting._decide.saving import Backward
 from lossscale.casting._emit.derivatives import with_derivative_of, without_derivative
-from lossscale.casting._emit.steps import Backward, Step, Value, structure
+from lossscale.casting._emit.steps import Step, Value, structure
 
 _CHEAP = (Backward.IDENTITY, Backward.LINEAR, Backward.RECOMPUTED)
 _LONGEST_CHAIN = 16
@@ -23,13 +24,11 @@ class Builder:
 
     Attributes:
         source: The line and scopes that new steps get.
-        left_to_xla: New steps stay outside every checkpoint.
         locate: A cast of a narrow result counts as part of the operation that gave it.
     """
 
     def __init__(self, source: Any, locate: bool) -> None:
         self.source, self.locate = source, locate
-        self.left_to_xla = False
         self.steps: list[Step] = []
 
     def add(
@@ -40,8 +39,6 @@ class Builder:
         outputs: Sequence[Value],
         backward: Backward,
     ) -> Sequence[Value]:
-        if self.left_to_xla and backward is not Backward.OWN_RULES:
-            backward = Backward.LEFT_TO_XLA
         step = Step(operation, key, inputs, outputs, self.source, backward)
         for value in outputs:
             value.producer = step
@@ -51,61 +48,79 @@ class Builder:
     def apply(
         self, fn: Callable[..., Any], settings: tuple[Any, ...], inputs: Sequence[Value], dtype: Any, backward: Backward
     ) -> Value:
-        """The one result of `fn(*settings, *inputs)`, which stands for a float32 value."""
+        """The one result of `fn(*settings, *inputs)`."""
 
         def operation(*arrays: Any) -> list[Any]:
             return [fn(*settings, *arrays)]
 
-        return self.add(operation, (fn, *settings), inputs, [Value(FLOAT32, dtype)], backward)[0]
+        return self.add(operation, (fn, *settings), inputs, [Value(dtype)], backward)[0]
 
     def cast(self, value: Value, dtype: Any, backward: Backward = Backward.LINEAR, *, saturate: bool = False) -> Value:
-        """`value` in `dtype`. With `saturate`, what is too large for that type stays finite."""
-        if value.dtype == dtype:
-            return self._through_float32(value) if value.is_narrowed and value.has_many_uses else value
-        if dtype in value.casts:
-            return value.casts[dtype]
-        limit = float(jnp.finfo(dtype).max) if saturate else None
-        if value.is_constant:
+        """`value` in `dtype`, for one use. With `saturate`, what is too large for that type stays finite."""
+        if value.is_constant and value.dtype != dtype:
+            limit = float(jnp.finfo(dtype).max) if saturate else np.inf
             with np.errstate(over="ignore"):
-                array = np.asarray(np.clip(value.array, -limit, limit) if limit else value.array, dtype)
-            return Value(value.traced_dtype, dtype, is_constant=True, array=array)
+                return Value(dtype, is_constant=True, array=np.asarray(np.clip(value.array, -limit, limit), dtype))
+        # All uses of a narrow value share one float32 copy, where their gradients add up.
+        if value.has_many_uses and value.is_narrow and dtype != FLOAT32 and not value.is_constant:
+            backward = Backward.LINEAR if dtype == value.dtype else backward
+            return self._convert(self.cast(value, FLOAT32), dtype, backward, saturate)
+        if value.dtype == dtype:
+            return value
+        shared = value.casts.get((dtype, saturate))
+        if shared is None:
+            result = self._convert(value, dtype, backward, saturate)
+            # A weight is narrowed anew for each use, and XLA merges those casts.
+            if dtype == FLOAT32 or (value.producer is not None and backward not in _CHEAP):
+                value.casts[dtype, saturate] = result
+            return result
+        if dtype == FLOAT32:
+            return shared
+        return self.apply(with_derivative_of, (), [shared, value], dtype, Backward.IDENTITY)
+
+    def _convert(self, value: Value, dtype: Any, backward: Backward, saturate: bool) -> Value:
+        limit = float(jnp.finfo(dtype).max) if saturate else None
         result = self.apply(_convert, (dtype, limit), [value], dtype, backward)
-        if self.locate and value.is_narrowed and value.producer and result.producer:
+        if self.locate and value.is_narrow and value.producer and result.producer:
             result.producer.source = value.producer.source  # its derivative narrows that operation's gradient
-        # A weight, or a value with many uses, is narrowed anew for each, so that its gradients add up in float32.
-        if dtype == FLOAT32 or (value.producer is not None and not value.has_many_uses):
-            value.casts[dtype] = result
         return result
 
-    def _through_float32(self, value: Value) -> Value:
-        return self.apply(_convert, (value.dtype, None), [self.cast(value, FLOAT32)], value.dtype, Backward.LINEAR)
-
-    def narrow_operand(self, value: Value, form: Format, backward: Backward) -> Value:
+    def narrow_operand(self, value: Value, spec: Spec, backward: Backward) -> Value:
         """`value` as the operand of a matmul that JAX differentiates."""
-        if value.narrow_copy is None or value.dtype == form.dtype:
-            return self.cast(value, form.dtype, backward)
-        (copy,) = value.narrow_copy(form)
-        return self.apply(with_derivative_of, (), [copy, value], form.dtype, Backward.SAVED)
+        dtype = spec.format.dtype
+        if value.narrow_copy is None or value.dtype == dtype:
+            return self.cast(value, dtype, backward)
+        (copy,) = value.narrow_copy(spec)
+        original = self.cast(value, FLOAT32) if value.has_many_uses else value
+        return self.apply(with_derivative_of, (), [copy, original], dtype, Backward.SAVED)
 
-    def narrow_parts(self, value: Value, form: Format, backward: Backward) -> Sequence[Value]:
-        """The parts of `value` in a format, without a derivative. An operand that matmuls share is measured once."""
-        if value.narrow_copy is not None:
-            return value.narrow_copy(form)
-        if form not in value.casts:
-            recipe = _arithmetic_before(value) if form.is_scaled and not form.staged else None
-            if recipe and not form.is_probabilities:
-                value.casts[form] = self._measured_apart(value, form, *recipe)
-            else:
-                # An exponent costs a pass over its array, and nothing to keep.
-                kept = Backward.SAVED_AS_BITS if form.is_scaled else backward
-                operation = functools.partial(_narrow, form)
-                value.casts[form] = self.add(operation, (_narrow, form), [value], parts_of(form), kept)
-        return value.casts[form]
+    def narrow_parts(self, value: Value, spec: Spec, backward: Backward) -> Sequence[Value]:
+        """The parts of `value` for a spec, without a derivative. An operand that matmuls share is measured once."""
+        movable = spec.movable()
+        if value.narrow_copy is not None and movable == spec:
+            return value.narrow_copy(spec)
+        if spec not in value.casts:
+            is_moved = value.narrow_copy is not None and movable is not None and value.dtype != BFLOAT16
+            source = self.copy_of(value, movable)[0] if is_moved and movable else value
+            value.casts[spec] = self._narrowed_here(source, spec, backward)
+        return value.casts[spec]
 
-    def _measured_apart(
-        self, value: Value, form: Format, steps: Sequence[Step], sources: Sequence[Value]
-    ) -> list[Value]:
-        """Computes a value twice, to measure it and to scale it. XLA would rather write it out in float32."""
+    def _narrowed_here(self, value: Value, spec: Spec, backward: Backward) -> Sequence[Value]:
+        if not spec.format.is_scaled:
+            return self.add(functools.partial(_narrow, spec), (_narrow, spec), [value], parts_of(spec), backward)
+        prepared = self.apply(_prepare, (spec,), [value], value.dtype, Backward.LINEAR)
+        is_prepared_in_memory = spec.staged or spec.rotation or spec.known_size
+        chain = None if is_prepared_in_memory else _arithmetic_before(value)
+        # A scale costs a pass over its array, and next to nothing to keep.
+        if chain:
+            scale = self._measured_apart(value, spec, *chain)
+        else:
+            scale = self.apply(scaled.measure, (spec,), [prepared], FLOAT32, Backward.SAVED)
+        kept = Backward.RECOMPUTED if backward is Backward.RECOMPUTED else Backward.SAVED_AS_BITS
+        return [self.apply(scaled.divide, (spec,), [prepared, scale], spec.format.dtype, kept), scale]
+
+    def _measured_apart(self, value: Value, spec: Spec, steps: Sequence[Step], sources: Sequence[Value]) -> Value:
+        """A scale, for which the value is computed a second time. XLA would rather write it out in float32."""
 
         def measure(*arrays: Any) -> list[Any]:
             known = dict(zip(sources, lax.optimization_barrier([without_derivative(x) for x in arrays]), strict=True))
@@ -113,23 +128,36 @@ class Builder:
                 operands = [known.get(x, x.array) for x in step.inputs]
                 results = operands[:1] if step.backward is Backward.IDENTITY else step.operation(*operands)
                 known.update(zip(step.outputs, results, strict=True))
-            return [formats.measure(form, known[value])]
+            return [scaled.measure(spec, known[value])]
 
-        key = (formats.measure, form, structure(steps, sources, [value]))
-        (exponent,) = self.add(measure, key, sources, parts_of(form)[1:], Backward.SAVED)
-        return [self.apply(_scale, (form,), [value, exponent], form.dtype, Backward.SAVED_AS_BITS), exponent]
+        key = (scaled.measure, spec, structure(steps, sources, [value]))
+        return self.add(measure, key, sources, [Value(FLOAT32)], Backward.SAVED)[0]
 
-    def copy_of(self, value: Value, form: Format) -> Sequence[Value]:
+    def copy_of(self, value: Value, spec: Spec) -> Sequence[Value]:
         """Narrow parts that are made here, to be gathered or to be used in a loop."""
         if value.narrow_copy is not None:
-            return value.narrow_copy(form)
-        kept = Backward.SAVED_AS_BITS if form.is_scaled else Backward.SAVED
-        return self.add(functools.partial(_copy, form), (_copy, form), [value], parts_of(form), kept)
+            return value.narrow_copy(spec)
+        kept = Backward.SAVED_AS_BITS if spec.format.is_scaled else Backward.SAVED
+        return self.add(functools.partial(_copy, spec), (_copy, spec), [value], parts_of(spec), kept)
+
+    def rounded_parts(self, value: Value, spec: Spec) -> Sequence[Value]:
+        """Narrow parts through which the derivative flows, so that the backward pass needs no float32 value."""
+        if value.rounded_copy is not None:
+            return value.rounded_copy(spec)
+        return self.add(functools.partial(_round, spec), (_round, spec), [value], parts_of(spec), Backward.SAVED)
+
+    def rounded(self, value: Value, spec: Spec) -> Value:
+        """A rounded copy of `value` for its readers to share."""
+        if (_round, spec) not in value.casts:
+            parts = self.rounded_parts(value, spec)
+            copy = self.apply(scaled.widen, (spec,), parts, FLOAT32, Backward.LINEAR) if parts[1:] else parts[0]
+            copy.has_many_uses = True
+            value.casts[_round, spec] = copy
+        return value.casts[_round, spec]
 
 
-def parts_of(form: Format) -> list[Value]:
-    narrow, *others = form.part_dtypes
-    return [Value(FLOAT32, narrow), *(Value(dtype, dtype) for dtype in others)]
+def parts_of(spec: Spec) -> list[Value]:
+    return [Value(dtype) for dtype in spec.part_dtypes]
 
 
 def _arithmetic_before(value: Value) -> tuple[list[Step], list[Value]] | None:
@@ -148,23 +176,30 @@ def _arithmetic_before(value: Value) -> tuple[list[Step], list[Value]] | None:
             steps[step] = None
         return True
 
-    is_worth_it = visit(value, 0) and steps and any(source.is_narrowed for source in sources)
+    is_worth_it = not value.is_narrow and visit(value, 0) and steps and any(source.is_narrow for source in sources)
     return (list(steps), list(sources)) if is_worth_it else None
-
-
-def _scale(form: Format, array: Any, exponent: Any) -> Any:
-    return formats.scale(form, without_derivative(array), exponent)
 
 
 def _convert(dtype: Any, limit: float | None, array: Any) -> Any:
     return lax.convert_element_type(jnp.clip(array, -limit, limit) if limit else array, dtype)
 
 
-def _narrow(form: Format, array: Any) -> list[Any]:
-    return formats.narrow(form, without_derivative(array))
+def _prepare(spec: Spec, array: Any) -> Any:
+    return scaled.prepare(spec, without_derivative(array))
 
 
-def _copy(form: Format, array: Any) -> list[Any]:
-    narrow, *others = _narrow(form, array)
+def _narrow(spec: Spec, array: Any) -> Sequence[Any]:
+    return list(scaled.narrow(spec, without_derivative(array)))
+
+
+def _copy(spec: Spec, array: Any) -> list[Any]:
+    values, *scale = _narrow(spec, array)
     # Without the barrier, XLA's partitioner gathers a sharded array first and casts it afterwards.
-    return [lax.optimization_barrier(narrow), *others]
+    return [lax.optimization_barrier(values), *scale]
+
+
+def _round(spec: Spec, array: Any) -> list[Any]:
+    if not spec.format.is_scaled:
+        return [scaled.pinned(array.astype(spec.format.dtype))]
+    scale = scaled.measure(spec, without_derivative(array))
+    return [scaled.divide(spec, array, scale), scale]

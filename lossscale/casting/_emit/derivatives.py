@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
-from lossscale._jax import jaxprs
-from lossscale._quantize.formats import pinned
+from lossscale._jax import hijax, jaxprs
+from lossscale._quantize.scaled import pinned
 from lossscale._util.types import FLOAT32
 
 
@@ -33,6 +33,12 @@ def with_derivative_of(copy: Any, original: Any) -> Any:
 @with_derivative_of.defjvp
 def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     return with_derivative_of(*primals), lax.convert_element_type(tangents[1], primals[0].dtype)
+
+
+def with_float32_gradient(array: Any) -> Callable[[], Any]:
+    """Gives a half-precision array to each step of a loop, so that the steps' gradients add up in float32."""
+    copy, wide = without_derivative(array), array.astype(FLOAT32)
+    return lambda: with_derivative_of(copy, wide)
 
 
 def as_result_of(gather: Any, widen: Callable[..., Any]) -> Callable[..., list[Any]]:
@@ -65,8 +71,6 @@ def as_softmax_of(axes: tuple[int, ...], probabilities: Any, logits: Any) -> Any
 
 @as_softmax_of.defjvp
 def _(axes: tuple[int, ...], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    # The checkpoint keeps the backward pass from saving the probabilities in float32.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def derivative(probabilities: Any, change: Any) -> Any:
         weights = probabilities.astype(FLOAT32)
         # Rounded weights no longer add up to one, which would swamp the small derivative of a peaked row.
@@ -74,4 +78,6 @@ def _(axes: tuple[int, ...], primals: Sequence[Any], tangents: Sequence[Any]) ->
         return (weights * (change - mean_change)).astype(probabilities.dtype)
 
     probabilities = as_softmax_of(axes, *primals)
-    return probabilities, derivative(probabilities, tangents[1])
+    # The checkpoint keeps the backward pass from saving the probabilities in float32.
+    linear = jax.checkpoint(derivative, prevent_cse=False) if hijax.can_transpose_checkpoints() else derivative
+    return probabilities, linear(probabilities, tangents[1])

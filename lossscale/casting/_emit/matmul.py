@@ -11,83 +11,106 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from lossscale._jax import jaxprs, primitives
-from lossscale._quantize import formats
-from lossscale._quantize.product import LEFT, RESULT, RIGHT, Product, Recipe
+from lossscale._jax import primitives
+from lossscale._quantize import lowerings, scaled
+from lossscale._quantize.axes import LEFT, RESULT, RIGHT
+from lossscale._quantize.formats import FLOAT16_BY_LARGEST
+from lossscale._quantize.product import Product, without_unused_rows
+from lossscale._quantize.scaled import Spec
 from lossscale._util.types import FLOAT32
-from lossscale.casting._decide.flow import Flow
-from lossscale.casting._decide.graph import Node, Tensor
-from lossscale.casting._emit.builder import Builder
+from lossscale.casting._decide.decide import Operand
+from lossscale.casting._decide.saving import Backward
+from lossscale.casting._emit.builder import Builder, parts_of
 from lossscale.casting._emit.derivatives import without_derivative
-from lossscale.casting._emit.steps import Backward, Value
+from lossscale.casting._emit.steps import Value
 
 Terms = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
-def add_matmul(builder: Builder, node: Node, recipe: Recipe, inputs: Sequence[Value], flow: Flow) -> Value:
-    """The result, in whichever type it comes in."""
-    needs_own_derivative = recipe.formats[RESULT].is_scaled or FLOAT32 in recipe.results[:RESULT]
-    return (_add_product if needs_own_derivative else _add_plain)(builder, node, recipe, inputs, flow)
+def add_matmul(
+    builder: Builder,
+    equation: Any,
+    product: Product,
+    factors: Sequence[Operand],
+    inputs: Sequence[Value],
+    backward: Backward,
+    *,
+    is_transposed: bool,
+) -> Value:
+    """The result, in whichever type it comes in. `is_transposed` holds in a rule that JAX may transpose."""
+    recipe, indices = product.recipe, inputs[2:]
+    if not recipe.operands.is_scaled and FLOAT32 not in recipe.results[:RESULT]:
+        operands = [builder.narrow_operand(value, *factor) for value, factor in zip(inputs, factors, strict=False)]
+        return _add_plain(builder, equation, recipe.results[RESULT], [*operands, *indices], backward)
+    # These carry the gradients, which come in their types.
+    carriers = [builder.cast(x, FLOAT32 if x.has_many_uses else x.dtype) for x in inputs[:2]]
+    if is_transposed:  # an operand may be a tangent, whose narrowing JAX could not transpose
+        return builder.apply(_multiply_as_product, (product,), [*carriers, *indices], FLOAT32, Backward.SAVED)
+    used = list(inputs[:2])
+    if product.has_groups:
+        used[LEFT] = builder.apply(without_unused_rows, (), [used[LEFT], *indices], used[LEFT].dtype, Backward.LINEAR)
+    left, right = (builder.narrow_parts(value, *factor) for value, factor in zip(used, factors, strict=True))
+    value = _add_forward(builder, equation, product, left, right, indices)
+    attach = _with_derivative(functools.partial(_product_terms, product, len(left)))
+    operands = [value, *carriers, *left, *right, *indices]
+    return builder.add(attach, product, operands, [Value(FLOAT32)], Backward.IDENTITY)[0]
 
 
-def _add_plain(builder: Builder, node: Node, recipe: Recipe, inputs: Sequence[Value], flow: Flow) -> Value:
-    left_to_xla, operands = builder.left_to_xla, list(inputs)
-    for corner in (LEFT, RIGHT):
-        tensor, form = node.inputs[corner], recipe.formats[corner]
-        # An operand is cast where it is made, and only attention's probabilities are made outside a checkpoint.
-        builder.left_to_xla = left_to_xla and flow.is_probabilities(tensor)
-        operands[corner] = builder.narrow_operand(inputs[corner], form, _how_to_keep(node, tensor, flow))
-    builder.left_to_xla = left_to_xla
-    equation, dtype = node.equation, recipe.results[RESULT]
+def _add_plain(builder: Builder, equation: Any, dtype: Any, operands: Sequence[Value], backward: Backward) -> Value:
     key = (primitives.operation_key(equation), dtype)
     if dtype != FLOAT32:
-        multiply = functools.partial(_multiply, equation, dtype)
-        return builder.add(multiply, key, operands, [Value(node.outputs[0].dtype, dtype)], Backward.SAVED)[0]
+        return builder.add(functools.partial(_multiply, equation, dtype), key, operands, [Value(dtype)], backward)[0]
     multiply = functools.partial(_multiply_without_derivative, equation)
-    (wide,) = builder.add(multiply, key, operands, [Value(FLOAT32, FLOAT32)], Backward.SAVED)
+    (wide,) = builder.add(multiply, key, operands, [Value(FLOAT32)], backward)
     attach = _with_derivative(functools.partial(_narrow_terms, equation))
-    return builder.add(attach, ("derivative", key), [wide, *operands], [Value(FLOAT32, FLOAT32)], Backward.IDENTITY)[0]
+    kept = backward if backward is Backward.LEFT_TO_XLA else Backward.IDENTITY
+    return builder.add(attach, ("derivative", key), [wide, *operands], [Value(FLOAT32)], kept)[0]
 
 
-def _add_product(builder: Builder, node: Node, recipe: Recipe, inputs: Sequence[Value], flow: Flow) -> Value:
-    equation, product, result = node.equation, Product.of(node.equation, recipe), Value(FLOAT32, FLOAT32)
-    wide, indices = [builder.cast(value, FLOAT32) for value in inputs[:2]], inputs[2:]
-    if flow.rule.is_linear:  # an operand may be a tangent, whose narrowing JAX could not transpose
-        multiply = functools.partial(_multiply_as_product, product)
-        return builder.add(multiply, product, [*wide, *indices], [result], Backward.SAVED)[0]
-    left, right = (
-        builder.narrow_parts(inputs[corner], recipe.formats[corner], _how_to_keep(node, node.inputs[corner], flow))
-        for corner in (LEFT, RIGHT)
-    )
-    terms = primitives.contraction_length(equation)
-    dtype = formats.result_dtype(recipe.formats[LEFT], recipe.formats[RIGHT], recipe.results[RESULT], terms)
-    multiply = functools.partial(_multiply, equation, dtype)
+def _add_forward(
+    builder: Builder,
+    equation: Any,
+    product: Product,
+    left: Sequence[Value],
+    right: Sequence[Value],
+    indices: Sequence[Value],
+) -> Value:
+    """The float32 result, without a derivative. The backward pass saves it as it was before its scales."""
+    dtype = product.recipe.results[RESULT]
+    multiply, key = functools.partial(_multiply, equation, dtype), (primitives.operation_key(equation), dtype)
     operands = [left[0], right[0], *indices]
-    (raw,) = builder.add(
-        multiply, (primitives.operation_key(equation), dtype), operands, [Value(FLOAT32, dtype)], Backward.SAVED_AS_BITS
-    )
-    value = builder.apply(formats.widen, (), [raw, *left[1:], *right[1:]], FLOAT32, Backward.LINEAR)
-    attach = _with_derivative(functools.partial(_product_terms, product, len(left)))
-    return builder.add(attach, product, [value, *wide, *left, *right, *indices], [result], Backward.IDENTITY)[0]
-
-
-def _how_to_keep(node: Node, operand: Tensor, flow: Flow) -> Backward:
-    if not flow.is_computed(operand):
-        return Backward.SAVED
-    # A convolution's operands are as large as all else that is saved, and cheap to compute again.
-    return Backward.LINEAR if node.name == "conv_general_dilated" else Backward.SAVED_EXCEPT_ON_TPU
+    if product.recipe.operands != FLOAT16_BY_LARGEST or primitives.is_batched_dot(equation):
+        (raw,) = builder.add(multiply, key, operands, [Value(dtype)], Backward.SAVED_AS_BITS)
+    else:
+        # The result of such operands has to be float32, but each of its rows can be saved in float16 again.
+        rows = tuple(index for index, axis in enumerate(product.axes[RESULT]) if axis.role == "left")
+        spec = Spec(FLOAT16_BY_LARGEST, rows)
+        narrowed = functools.partial(_multiply_and_narrow, multiply, spec)
+        parts = builder.add(narrowed, (key, spec), operands, parts_of(spec), Backward.SAVED_AS_BITS)
+        raw = builder.apply(scaled.widen, (spec,), parts, FLOAT32, Backward.LINEAR)
+    return builder.apply(_rescale, (product,), [raw, *left[1:], *right[1:], *indices], FLOAT32, Backward.LINEAR)
 
 
 def _multiply(equation: Any, dtype: Any, *operands: Any) -> list[Any]:
-    return jaxprs.bind(equation, operands, preferred_element_type=dtype)
+    return [lowerings.multiply(equation, operands, dtype)]
+
+
+def _multiply_and_narrow(multiply: Callable[..., list[Any]], spec: Spec, *operands: Any) -> list[Any]:
+    return list(scaled.narrow(spec, *multiply(*operands)))
 
 
 def _multiply_without_derivative(equation: Any, *operands: Any) -> list[Any]:
     return _multiply(equation, FLOAT32, *map(without_derivative, operands))
 
 
-def _multiply_as_product(product: Product, left: Any, right: Any, *indices: Any) -> list[Any]:
-    return [product({LEFT: left, RIGHT: right}, indices)]
+def _multiply_as_product(product: Product, left: Any, right: Any, *indices: Any) -> Any:
+    return product({LEFT: left, RIGHT: right}, indices)
+
+
+def _rescale(product: Product, raw: Any, *others: Any) -> Any:
+    scales, indices = (others[:2], others[2:]) if product.recipe.operands.is_scaled else ((), others)
+    factors = [product.scale_in(RESULT, jax.typeof(raw), corner, x, indices) for corner, x in enumerate(scales)]
+    return scaled.times_scales(raw.astype(FLOAT32), factors)
 
 
 def _with_derivative(terms_of: Terms) -> Callable[..., list[Any]]:
@@ -114,7 +137,7 @@ def _narrow_terms(equation: Any, operands: Sequence[Any], changes: Sequence[Any]
 
 
 def _product_terms(product: Product, part_count: int, operands: Sequence[Any], changes: Sequence[Any]) -> list[Any]:
-    """Each term reads the other operand's narrow parts. Only a second derivative needs its float32 value."""
+    """Each term reads the other operand's narrow parts. Only a second derivative needs its full value."""
     wide, rest = dict(enumerate(operands[:2])), operands[2:]
     parts, indices = (rest[:part_count], rest[part_count : 2 * part_count]), rest[2 * part_count :]
     return [

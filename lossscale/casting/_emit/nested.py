@@ -10,17 +10,17 @@ import jax
 from jax import lax
 from jax.extend import core, linear_util
 
-from lossscale._jax import jaxprs, primitives
+from lossscale._jax import hijax, jaxprs, primitives
 from lossscale._util.trees import PyTree
+from lossscale.casting._emit.derivatives import with_float32_gradient
 
-TAKE_COPIES = primitives.PLAIN_CALLS | primitives.LOOPS | {"cond", "shard_map", "remat2"}
 HAVE_RULES = primitives.CUSTOM_CALLS | {"custom_vmap_call", "linear_call", "remat_opt"}
 
 # Parameters that have an entry for each operand.
 _PER_OPERAND = {"in_shardings", "in_layouts", "donated_invars", "prevent_cse"}
 
 
-class Body(Protocol):
+class Planned(Protocol):
     """One of an equation's programs, autocast. It takes the narrow copies, if it has any, before its inputs."""
 
     program: Any
@@ -49,25 +49,25 @@ class Call(NamedTuple):
     """
 
     equation: Any
-    bodies: Sequence[Body]
+    bodies: Sequence[Planned]
     copied: Sequence[int | None]
     caster: Any
 
 
 def may_recompute_inside(equation: Any) -> bool:
     """False where the user has chosen what to save, or where no backward pass keeps anything."""
-    name = equation.primitive.name
+    name = hijax.name_of(equation)
     if name == "remat2":
-        return equation.params["policy"] in (None, jax.checkpoint_policies.nothing_saveable)
+        return hijax.params_of(equation)["policy"] in (None, jax.checkpoint_policies.nothing_saveable)
     return name in primitives.PLAIN_CALLS | {"scan", "cond", "shard_map"}
 
 
 def rebuild(call: Call, *arrays: Any) -> list[Any]:
     count = len(call.copied)
-    return REBUILDERS.get(call.equation.primitive.name, _with_new_bodies)(call, arrays[:count], arrays[count:])
+    return _REBUILDERS.get(call.equation.primitive.name, _with_new_bodies)(call, arrays[:count], arrays[count:])
 
 
-def _traced(call: Call, body: Body, copies: Sequence[Any], operands: Sequence[Any]) -> Any:
+def _traced(call: Call, body: Planned, copies: Sequence[Any], operands: Sequence[Any]) -> Any:
     """A body's jaxpr. It is the same object on every eager call, so that JAX compiles it once."""
     avals = [var.aval for var in jaxprs.open_up(body.program)[0].invars]
     if call.equation.primitive.name in primitives.PASS_OPERANDS:
@@ -86,12 +86,21 @@ def _with_new_bodies(call: Call, copies: Sequence[Any], operands: Sequence[Any],
     changed |= jaxprs.with_programs(equation, [_traced(call, body, copies, operands) for body in call.bodies])
     for name in _PER_OPERAND & params.keys() if copies else ():
         if isinstance(params[name], tuple):
-            changed[name] = (*(params[name][position or 0] for position in call.copied), *params[name])
+            like_originals = (_for_a_scale(name) if at is None else params[name][at] for at in call.copied)
+            changed[name] = (*like_originals, *params[name])
     if "donated_invars" in changed:
         changed["donated_invars"] = (False,) * len(copies) + params["donated_invars"]
     # A branch index, or the constants of a loop's condition, come before those of the body.
     before = 1 if equation.primitive.name == "cond" else params.get("cond_nconsts", 0)
     return jaxprs.bind(equation, [*operands[:before], *copies, *operands[before:]], **changed)
+
+
+def _for_a_scale(name: str) -> Any:
+    """What a jit or a checkpoint has in the parameter of this name for an operand about which nothing is said."""
+    if name == "prevent_cse":
+        return True
+    (equation,) = jax.make_jaxpr(jax.jit(lax.neg))(0.0).eqns
+    return equation.params[name][0]
 
 
 def _while(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
@@ -107,8 +116,12 @@ def _scan(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[An
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
 
     def loop(*arrays: Any) -> list[Any]:
+        constants = (len(copies) + position for position in positions.constant)
+        halves = {i: with_float32_gradient(arrays[i]) for i in constants if primitives.is_half(jax.typeof(arrays[i]))}
+
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             current = dict(zip([*carried, *scanned], [*carry, *slices], strict=True))
+            current.update((index, give()) for index, give in halves.items())
             results = body.run(*(current.get(index, array) for index, array in enumerate(arrays)))
             return results[: len(carry)], results[len(carry) :]
 
@@ -184,12 +197,40 @@ def _optimized_remat(call: Call, copies: Sequence[Any], operands: Sequence[Any])
     return _with_new_bodies(call, copies, operands, fun_jaxpr_thunk=fun_jaxpr_thunk)
 
 
+def _high_level(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """A high-level primitive is built anew by the public function that makes one, around its own rules."""
+    equation, caster = call.equation, call.caster
+    name, params = hijax.name_of(equation), hijax.params_of(equation)
+
+    def run(*arrays: Any) -> list[Any]:
+        return call.bodies[0].run(*arrays)
+
+    def original(*arrays: Any) -> list[Any]:
+        return jaxprs.bind(equation, arrays)
+
+    if name == "remat2":
+        checkpoint = jax.checkpoint(run, policy=params["policy"], prevent_cse=params.get("prevent_cse") is not False)
+        return checkpoint(*copies, *operands)
+    if name == "custom_jvp_call":
+        with_jvp = jax.custom_jvp(run)
+        with_jvp.defjvp(lambda *pairs: caster.call(lambda: jax.jvp(original, *pairs), pairs[0]))
+        return with_jvp(*operands)
+    if name == "custom_vjp_call":
+        with_vjp = jax.custom_vjp(run)
+        with_vjp.defvjp(
+            lambda *arrays: caster.call(lambda: jax.vjp(original, *arrays), arrays),
+            lambda pullback, gradients: caster.call(lambda: pullback(list(gradients))),
+        )
+        return with_vjp(*operands)
+    return run(*copies, *operands)
+
+
 def _autocast_program(caster: Caster, program: Any) -> Any:
     run = core.jaxpr_as_fun(program)
     return jax.make_jaxpr(lambda *xs: caster.call(lambda: run(*xs)))(*program.in_avals)
 
 
-REBUILDERS: dict[str, Callable[[Call, Sequence[Any], Sequence[Any]], list[Any]]] = {
+_REBUILDERS: dict[str, Callable[[Call, Sequence[Any], Sequence[Any]], list[Any]]] = {
     "scan": _scan,
     "while": _while,
     "shard_map": _shard_map,
@@ -198,6 +239,7 @@ REBUILDERS: dict[str, Callable[[Call, Sequence[Any], Sequence[Any]], list[Any]]]
     "custom_vmap_call": _custom_vmap,
     "linear_call": _linear_call,
     "remat_opt": _optimized_remat,
+    "call_hi_primitive": _high_level,
 }
 
 

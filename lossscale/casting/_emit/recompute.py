@@ -17,7 +17,8 @@ from jax.ad_checkpoint import checkpoint_name
 from lossscale._jax import jaxprs
 from lossscale._util import paths
 from lossscale._util.trees import is_narrow
-from lossscale.casting._emit.steps import Backward, Step, Value, run_in_order, structure
+from lossscale.casting._decide.saving import Backward
+from lossscale.casting._emit.steps import Step, Value, run_in_order, structure
 
 _SAVED = "lossscale_saved"
 _POLICY = jax.checkpoint_policies.save_only_these_names(_SAVED)
@@ -85,7 +86,7 @@ def _split(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 def _pays(layer: Sequence[Step]) -> bool:
     """Whether it has float32 arithmetic that could be redone from something narrow."""
-    has_narrow = any(value.is_narrowed for step in layer for value in (*step.inputs, *step.outputs))
+    has_narrow = any(value.is_narrow for step in layer for value in (*step.inputs, *step.outputs))
     has_arithmetic = any(step.backward in (Backward.RECOMPUTED, Backward.IDENTITY) for step in layer)
     return has_narrow and has_arithmetic and not any(step.spoils_checkpoint for step in layer)
 

@@ -1,26 +1,15 @@
 """A program after its dtypes are chosen: values, the steps between them, and running those."""
 
 import dataclasses
-import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lossscale._jax import jaxprs
-
-
-class Backward(enum.Enum):
-    """How the backward pass gets a step's results, where it recomputes at all."""
-
-    IDENTITY = enum.auto()  # it gives its first operand another derivative, and only that needs the others
-    LINEAR = enum.auto()  # recomputed, and its own derivative keeps no floating operand
-    RECOMPUTED = enum.auto()
-    SAVED = enum.auto()
-    SAVED_AS_BITS = enum.auto()  # for scaled values, which have no derivative
-    SAVED_EXCEPT_ON_TPU = enum.auto()  # a TPU computes a matmul's operand inside that matmul, at no cost
-    LEFT_TO_XLA = enum.auto()  # part of an attention that XLA fuses better without a checkpoint
-    OWN_RULES = enum.auto()  # it has effects, a derivative rule or an unknown cost, so it is in no checkpoint
+from lossscale._quantize.scaled import Spec
+from lossscale._util.trees import is_narrow
+from lossscale.casting._decide.saving import Backward
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -28,18 +17,16 @@ class Value:
     """An input, a constant or a step's result.
 
     Attributes:
-        traced_dtype: The type that the original program gave it.
-        dtype: The type that it has now.
         is_constant: It is a scalar known while tracing.
         array: The value itself, once known.
         producer: The step that makes it.
-        has_many_uses: Its gradient is a sum of too many terms to add up in half precision.
+        has_many_uses: Its gradient is a sum, which must be added up in float32.
         ends_layer: It is an activation that passes from one layer to the next.
         casts: Copies in other types and formats, so that each is made once.
-        narrow_copy: Gives its parts in a format by a cheaper way than narrowing it here. They have no derivative.
+        narrow_copy: Gives its parts for a spec by a cheaper way than narrowing it here. They have no derivative.
+        rounded_copy: The same for parts that carry its derivative, which are made outside a user's checkpoint.
     """
 
-    traced_dtype: Any
     dtype: Any
     is_constant: bool = False
     array: Any = None
@@ -47,11 +34,12 @@ class Value:
     has_many_uses: bool = False
     ends_layer: bool = False
     casts: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    narrow_copy: "Callable[[Any], Sequence[Value]] | None" = None
+    narrow_copy: "Callable[[Spec], Sequence[Value]] | None" = None
+    rounded_copy: "Callable[[Spec], Sequence[Value]] | None" = None
 
     @property
-    def is_narrowed(self) -> bool:
-        return self.dtype != self.traced_dtype
+    def is_narrow(self) -> bool:
+        return self.dtype is not None and is_narrow(self.dtype)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -91,5 +79,5 @@ def structure(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[
             return numbers[value]
         return (value.dtype, np.asarray(value.array).tobytes()) if value.is_constant else (id(value.array),)
 
-    described = [(step.key, step.backward, *map(name, step.inputs)) for step in steps]
+    described = [(step.key, step.backward, step.spoils_checkpoint, *map(name, step.inputs)) for step in steps]
     return (len(inputs), *described, tuple(map(name, outputs)))

@@ -2,8 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import jax
 
 from lossscale.casting._trace.hooks import Hookable, ScopeOpener, methods_of_subclasses
 from lossscale.casting._trace.scopes import ModuleCall, Naming
@@ -113,3 +115,22 @@ class Keras(Adapter):
     def methods_to_hook(self) -> Iterator[Hookable]:
         layer = self.package.layers.Layer
         return ((layer, name, vars(layer)[name]) for name in ("__call__", "stateless_call") if name in vars(layer))
+
+    @contextlib.contextmanager
+    def refusing_updates(self, candidates: Sequence[Any]) -> Iterator[None]:
+        """Raises if the layers among `candidates` assign to a variable, which would keep a value of a dead trace."""
+        layers = [layer for layer in candidates if self.is_imported and self.owns(layer)]
+        before = []
+        for variable in (x for layer in layers if layer.built for x in layer.non_trainable_variables):
+            with contextlib.suppress(TypeError):  # `fit` has taken its value, and passes that to `stateless_call`
+                before.append((variable, variable.value))
+        yield
+        changed = [(x, old) for x, old in before if x.value is not old and isinstance(x.value, jax.core.Tracer)]
+        for variable, old in changed:
+            variable.assign(old)
+        if changed:
+            raise ValueError(
+                f"This Keras layer updates the variable {changed[0][0].path!r} while autocast traces it, and that "
+                "update cannot leave the trace. Wrap stateless_call instead of call: "
+                "model.stateless_call = lossscale.autocast(model.stateless_call, ...)."
+            )

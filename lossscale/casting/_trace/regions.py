@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from lossscale._util import paths
 from lossscale.casting import selectors
@@ -12,9 +12,24 @@ from lossscale.casting._trace.scopes import ModuleCall, Naming, Selector
 from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Lists
 
-_NORM_CLASS = re.compile(r"Norm(ali[sz]ation)?(\d[dD])?$")
 # Leaves out the names that einsum, Equinox and jax.checkpoint add.
 _USER_SCOPE = re.compile(r"(?!(checkpoint|rematted_computation)$)[\w/-]+")
+
+
+class Module(NamedTuple):
+    """A running call of a module, and whether `allow` names that module itself and not only one around it."""
+
+    path: str
+    call: ModuleCall
+    is_allowed_itself: bool
+
+
+class Override(NamedTuple):
+    """The innermost match in `overrides`, and the path at which it matched."""
+
+    selector: Selector
+    policy: Policy
+    path: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +43,7 @@ class Region:
         denied: Inside a denied module or `full_precision`.
         decided: Inside the work of another autocast.
         allowed: Inside an allowed module.
-        override: The policy of the innermost match in `overrides`.
-        norm: Inside a normalisation layer.
-        norm_allowed: That layer is itself on the allow list.
+        callers: The modules that are running, innermost last.
         half_precision: The dtype to which a `half_precision` function casts its arguments here.
     """
 
@@ -41,9 +54,8 @@ class Region:
     denied: bool = False
     decided: bool = False
     allowed: bool = False
-    override: Policy | None = None
-    norm: bool = False
-    norm_allowed: bool = False
+    override: Override | None = None
+    callers: tuple[Module, ...] = ()
     half_precision: Any = None
     _children: dict[str, "Region"] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -62,10 +74,10 @@ class Region:
 
     def at_line(self, line: str) -> "Region":
         denied = any(selectors.names_line(selector, line) for selector in self.lists.deny)
-        policies = [policy for selector, policy in self.lists.overrides if selectors.names_line(selector, line)]
-        if not denied and not policies:
+        matches = [Override(*pair, self.path) for pair in self.lists.overrides if selectors.names_line(pair[0], line)]
+        if not denied and not matches:
             return self
-        override = policies[-1] if policies else self.override
+        override = matches[-1] if matches else self.override
         return dataclasses.replace(self, denied=self.denied or denied, override=override)
 
     def _child(self, name: str) -> "Region":
@@ -119,24 +131,18 @@ class Region:
 
         allowed = list(filter(depth, self.lists.allow))
         named_itself = any(not already_matched(selector, path.rpartition("/")[0]) for selector in allowed)
-        is_norm = call is not None and _is_norm(call.module_class)
         override, deepest = self.override, 0.0
         # A scope of the same name may have entered this path just before the module did.
         outer_path = path.rpartition("/")[0] if path == self.path else self.path
         for selector, policy in self.lists.overrides:
             is_new = self.override is None or not already_matched(selector, outer_path)
             if is_new and depth(selector) and depth(selector) >= deepest:
-                override, deepest = policy, depth(selector)
+                override, deepest = Override(selector, policy, path), depth(selector)
         return dataclasses.replace(
             self,
             path=path,
             denied=self.denied or any(map(depth, self.lists.deny)),
             allowed=self.allowed or bool(allowed),
             override=override,
-            norm=is_norm or (self.norm and not named_itself),
-            norm_allowed=named_itself if is_norm else self.norm_allowed,
+            callers=(*self.callers, Module(path, call, named_itself)) if call else self.callers,
         )
-
-
-def _is_norm(module_class: type) -> bool:
-    return any(_NORM_CLASS.search(base.__name__) for base in module_class.__mro__)

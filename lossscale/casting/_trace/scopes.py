@@ -84,3 +84,9 @@ class HalfPrecisionScope(Marker):
 
 class DecidedScope(Marker):
     """The work of an autocast or a `half_precision` function, which an autocast further out leaves as it is."""
+
+
+def is_decided(equation: Any) -> bool:
+    return any(
+        isinstance(entry.name, DecidedScope | HalfPrecisionScope) for entry in equation.source_info.name_stack.stack
+    )

@@ -1,0 +1,74 @@
+"""Rotating runs of values by a Hadamard matrix, which spreads an outlier over its run.
+
+Two operands that are rotated alike along their contraction have the same product as before.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from lossscale._jax import meshes
+from lossscale._util.types import BFLOAT16
+
+# With a power of four, the orthogonal matrix's entries are powers of two, and so exact in bfloat16.
+_RUNS = (64, 16, 4)
+
+
+class Rotation(NamedTuple):
+    """A rotation of each run of `run` values along an axis. Its results are bfloat16."""
+
+    axis: int
+    run: int
+
+    def apply(self, array: Any) -> Any:
+        return rotate_p.bind(array.astype(BFLOAT16), rotation=self, inverse=False)
+
+    def undo(self, array: Any) -> Any:
+        return rotate_p.bind(array.astype(BFLOAT16), rotation=self, inverse=True)
+
+
+def longest_run(*lengths: Any) -> int | None:
+    """The longest run that divides all these lengths."""
+    return next((run for run in _RUNS if all(length % run == 0 for length in lengths)), None)
+
+
+def _matrix(run: int) -> np.ndarray:
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (run.bit_length() - 1))
+    # Irregular signs keep a run of equal values from gathering into one. These mark the squares modulo a prime.
+    squares = {number**2 % 67 for number in range(67)}
+    signs = np.array([1 if number + 1 in squares else -1 for number in range(run)])
+    return (signs[:, None] * hadamard / math.sqrt(run)).astype(BFLOAT16)
+
+
+def _rotate(array: Any, *, rotation: Rotation, inverse: bool) -> Any:
+    axis, run = rotation
+    matrix = _matrix(run).T if inverse else _matrix(run)
+    runs = array.reshape(*array.shape[:axis], array.shape[axis] // run, run, *array.shape[axis + 1 :])
+    if axis == array.ndim - 1:
+        return (runs @ matrix).reshape(array.shape)
+    # With the leading axes as a batch, the result needs no transpose.
+    batch, aval = tuple(range(axis + 1)), jax.typeof(runs)
+    matrices = jnp.broadcast_to(matrix, (*runs.shape[: axis + 1], run, run))
+    matrices = meshes.split_as(matrices, meshes.partitions(aval)[: axis + 1], aval)
+    return lax.dot_general(matrices, runs, (((axis + 1,), (axis + 1,)), (batch, batch))).reshape(array.shape)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int], *, rotation: Rotation, inverse: bool) -> tuple[Any, int]:
+    inner = rotation._replace(axis=rotation.axis + 1)
+    return rotate_p.bind(jnp.moveaxis(operands[0], axes[0], 0), rotation=inner, inverse=inverse), 0
+
+
+# As a primitive, it is no matmul in the eyes of a remat policy, which would otherwise save its result.
+rotate_p = core.Primitive("rotate")
+rotate_p.def_impl(_rotate)
+rotate_p.def_abstract_eval(lambda aval, **_: aval)
+mlir.register_lowering(rotate_p, mlir.lower_fun(_rotate, multiple_results=False))
+batching.primitive_batchers[rotate_p] = _batch
