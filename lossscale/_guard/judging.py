@@ -72,8 +72,9 @@ def judge_step(holder: LossScaleState | LossScale, grads: PyTree, loss: PyTree, 
     applied = (fault == _NOTHING) & ~is_spike
     # An overflowing square never becomes the new level, so it does not count towards one.
     raised = pressure + (verdict.is_outlier & (fault == _NOTHING) & (norm < NORM_LIMIT)).astype(jnp.float32)
-    # At this rate the pressure reaches the patience only if about a third of the steps are outliers.
-    eased = jnp.where(verdict.is_outlier, 0, pressure * (1 - 0.5 / log.rule.patience))
+    # The pressure fades with the window, and so fast that it takes a third of the steps to reach the patience.
+    fade = max(1 / log.rule.window, 0.5 / log.rule.patience)
+    eased = jnp.where(verdict.is_outlier, 0, pressure * (1 - fade))
     pressure = jnp.where(applied, jnp.where(verdict.is_held_back, -raised, eased), raised)
     outcome = SpikeOutcome(is_spike, verdict.factor, verdict.to_record, pressure)
     return lax.optimization_barrier(Decision(applied, applied | (fault == _BAD_GRADIENT), outcome))

@@ -53,8 +53,6 @@ def spike_states(gradients):
     state = tx.init(params)
     for gradient in (1.0, 2.0, 1e4, *gradients) if gradients else ():
         params, state = ls.apply_gradients(tx, optax.tree.full_like(params, gradient), state, params, value=3.0)
-    if gradients:  # How fast the pressure fades is no part of the format. It halved at each step in the saved run.
-        state = state._replace(step_log=state.step_log.replace(spike_pressure=jnp.float32(0.25)))
     return {"spikes": (params, state)}
 
 
