@@ -42,13 +42,15 @@ class LanguageModel(nn.Module):
 
 
 class Llama(LanguageModel):
+    attention: Any = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+
     @nn.compact
     def __call__(self, tokens):
         x = self.embed(tokens)
         for _ in range(self.layers):
             normed = nn.RMSNorm(dtype=self.dtype)(x)
             q, k, v = (self.dense(self.width, normed, False).reshape(*tokens.shape, -1, HEAD_WIDTH) for _ in range(3))
-            mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+            mixed = self.attention(rotate(q), rotate(k), v)
             x += self.dense(self.width, mixed.reshape(x.shape), False)
             normed = nn.RMSNorm(dtype=self.dtype)(x)
             gate, up = (self.dense(3 * self.width, normed, False) for _ in range(2))
@@ -143,6 +145,10 @@ class Case(NamedTuple):
     def init(self, batch):
         return self.model.init(jax.random.key(0), batch)
 
+    def describe(self):
+        fields = [f"{name} {getattr(self.model, name)}" for name in ("layers", "width") if hasattr(self.model, name)]
+        return ", ".join([*fields, f"batch {self.batch.shape}"])
+
 
 def tokens(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.int32)
@@ -161,3 +167,38 @@ CASES = {
     "Denoiser": Case(Denoiser(), images(64, 64, 64, 4)),
 }
 WIDE_GPT = Case(Transformer(1, 4096), tokens(32, 256))
+
+
+class Size(NamedTuple):
+    """The six models, and the GPT that is wide enough for 8 bits to pay, at one size."""
+
+    cases: dict[str, Case]
+    wide_gpt: Case
+
+
+SIZES = {
+    "accelerator": Size(CASES, WIDE_GPT),
+    "cpu": Size(
+        {
+            "GPT": Case(Transformer(2, 768), tokens(4, 256)),
+            "Llama": Case(Llama(2, 768), tokens(4, 256)),
+            "ResNet": Case(Bottlenecks(), images(4, 224, 224, 3)),
+            "Stack": Case(Stack(2, 768), tokens(4, 256)),
+            "Encoder": Case(Encoder(2, 768), tokens(4, 256)),
+            "Denoiser": Case(Denoiser(), images(8, 32, 32, 4)),
+        },
+        Case(Transformer(1, 2048), tokens(4, 256)),
+    ),
+    # Only to show that the benchmarks run.
+    "toy": Size(
+        {
+            "GPT": Case(Transformer(1, 128), tokens(2, 16)),
+            "Llama": Case(Llama(1, 128), tokens(2, 16)),
+            "ResNet": Case(Bottlenecks(), images(2, 16, 16, 3)),
+            "Stack": Case(Stack(2, 128), tokens(2, 16)),
+            "Encoder": Case(Encoder(1, 128), tokens(2, 16)),
+            "Denoiser": Case(Denoiser(64), images(2, 8, 8, 4)),
+        },
+        Case(Transformer(1, 128), tokens(2, 16)),
+    ),
+}

@@ -5,11 +5,13 @@ A guard's state is kept apart from the optimizer's, so that all guards can take 
 
 import jax
 import jax.numpy as jnp
-import jmp
 import optax
 from flax.training.dynamic_scale import DynamicScale
 
 import lossscale as ls
+from benchmarks.peers import optional
+
+jmp = optional("jmp")
 
 OPTIMIZERS = {
     "AdamW": optax.adamw(1e-4),
@@ -129,11 +131,12 @@ class FlaxDynamicScale(NoGuard):
 
 def guards(inner, peers=True):
     ours = (NoGuard, LossScaleInPlace, LossScaleUpdate, LossScaleSpikes)
-    return [kind(inner) for kind in (*ours, *((Jmp, FlaxDynamicScale, ApplyIfFinite) if peers else ()))]
+    theirs = (*([Jmp] if jmp else []), FlaxDynamicScale, ApplyIfFinite) if peers else ()
+    return [kind(inner) for kind in (*ours, *theirs)]
 
 
 CHECKS = {
     "only reading (a sum)": lambda tree: sum(leaf.sum() for leaf in tree),
     "lossscale": ls.all_finite,
-    "jmp": jmp.all_finite,
+    **({"jmp": jmp.all_finite} if jmp else {}),
 }

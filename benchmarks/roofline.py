@@ -1,4 +1,4 @@
-"""A roofline model of a program that XLA has compiled for an H100. It is a model, never a timing.
+"""A roofline model of a program that XLA has compiled for a GPU. It is a model, never a timing.
 
 A kernel costs its launch plus the longer of its matmul arithmetic and its memory traffic, both at the data sheet's
 peaks. A loop costs its body as many times as it runs. Caches, overlap and the quality of a kernel are ignored.
@@ -9,9 +9,9 @@ import math
 import re
 from typing import NamedTuple
 
+from benchmarks.gpus import PEAKS, Peaks
+
 LAUNCH_SECONDS = 2e-6
-BYTES_PER_SECOND = 3.35e12
-FLOPS_BY_ITEM_SIZE = {1: 1979e12, 2: 989e12, 4: 495e12, 8: 67e12}  # float32 runs as TF32
 
 _NO_KERNEL = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -66,18 +66,23 @@ class Kernel(NamedTuple):
     bytes: int
     flops: int
     item_size: int
+    peaks: Peaks
 
     @property
     def seconds(self):
         """The modelled time of all its launches."""
-        arithmetic = self.flops / FLOPS_BY_ITEM_SIZE[self.item_size] if self.flops else 0
-        return self.launches * (LAUNCH_SECONDS + max(arithmetic, self.bytes / BYTES_PER_SECOND))
+        arithmetic = self.flops / self.peaks.operations_per_second[self.item_size] if self.flops else 0
+        return self.launches * (LAUNCH_SECONDS + max(arithmetic, self.bytes / self.peaks.bytes_per_second))
 
 
-def kernels(text):
+def kernels(text, gpu="h100"):
     """The kernels in the text of a compiled program."""
     computations = _parse(text)
-    return list(_kernels_of(computations["ENTRY"], computations, launches=1))
+    return list(_kernels_of(computations["ENTRY"], computations, PEAKS[gpu], launches=1))
+
+
+def milliseconds(kernels):
+    return 1e3 * sum(kernel.seconds for kernel in kernels)
 
 
 def _parse(text):
@@ -93,14 +98,17 @@ def _parse(text):
     return computations
 
 
-def _kernels_of(instructions, computations, launches):
+def _kernels_of(instructions, computations, peaks, launches):
     for instruction in instructions:
         if instruction.opcode == "while":
             trips = instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"')
             if trips is None:
                 raise ValueError("The model needs each loop's trip count. Use a scan in place of a while loop.")
             body = computations[instruction.attribute(r"body=(%[\w.-]+)")]
-            yield from _kernels_of(body, computations, launches * int(trips))
+            yield from _kernels_of(body, computations, peaks, launches * int(trips))
+        elif instruction.opcode == "call":  # such as a command buffer
+            body = computations[instruction.attribute(r"to_apply=(%[\w.-]+)")]
+            yield from _kernels_of(body, computations, peaks, launches)
         elif instruction.opcode == "conditional":
             raise ValueError("The model cannot know which branch runs. Measure each branch as its own program.")
         elif instruction.opcode not in _NO_KERNEL:
@@ -108,7 +116,7 @@ def _kernels_of(instructions, computations, launches):
             flops, item_sizes = zip(*map(_arithmetic, [instruction, *fused]), strict=True)
             name = instruction.attribute(r'op_name="([^"]*)') or instruction.opcode
             traffic = _traffic(instruction, fused)
-            yield Kernel(name, instruction.result_type, launches, traffic, sum(flops), max(item_sizes))
+            yield Kernel(name, instruction.result_type, launches, traffic, sum(flops), max(item_sizes), peaks)
 
 
 def _arithmetic(instruction):

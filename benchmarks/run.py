@@ -2,21 +2,18 @@
 
 import argparse
 import functools
-import os
-import platform
-import statistics
 import timeit
-from importlib import metadata
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 import lossscale as ls
-from benchmarks import architectures, models, precisions
+from benchmarks import accuracy, gpus, machine, models, precisions, steps
+from benchmarks.architectures import SIZES
 from benchmarks.guards import CHECKS, OPTIMIZERS, NoGuard, guards
-from benchmarks.measure import compile_timed, megabytes, paired_ratio, print_table, time_rounds
+from benchmarks.measure import Failures, compile_timed, print_table, repeating, report, time_rounds
+from benchmarks.storage import LEAN, STORAGES
 
 
 def random_tree(name):
@@ -24,43 +21,26 @@ def random_tree(name):
     return [jnp.asarray(rng.standard_normal(leaf.shape, np.float32) / 100) for leaf in models.tree_shapes(name)]
 
 
-def report(title, seconds, programs=None):
-    """Prints times beside the first contender's. `programs` holds the results of `compile_timed`."""
-    baseline = next(iter(seconds.values()))
-    rows = [
-        [
-            name,
-            f"{statistics.median(times) * 1e3:.1f} ms",
-            "{:.2f} ({:.2f} to {:.2f})".format(*paired_ratio(times, baseline)),
-        ]
-        for name, times in seconds.items()
-    ]
-    for row in rows if programs else ():
-        compiled, compile_seconds = programs[row[0]]
-        row += [megabytes(compiled.memory_analysis().temp_size_in_bytes), f"{compile_seconds:.1f} s"]
-    print_table(title, ["", "Time", "Ratio", "Temporary memory", "Compile"][: len(rows[0])], rows)
-
-
-def race(title, inner, params, step, data, budget, *, compiled=True, peers=True):
+def race(title, inner, params, step, data, budget, *, compiled=True, peers=True, gpu=None):
     """Times `step(guard, run, data)` for every guard. They take turns training the same parameters."""
     contenders = {guard.name: guard for guard in guards(inner, peers)}
     contenders["no guard again, to show the noise"] = NoGuard(inner)
     states = {name: guard.init(params) for name, guard in contenders.items()}
     shared = [params, inner.init(params)]
-    steps = {name: functools.partial(step, guard) for name, guard in contenders.items()}
+    turns = {name: functools.partial(step, guard) for name, guard in contenders.items()}
     programs = None
     if compiled:
-        programs = {name: compile_timed(steps[name], (*shared, states[name]), data, donate_argnums=0) for name in steps}
-        steps = {name: program for name, (program, _) in programs.items()}
+        programs = {name: compile_timed(turns[name], (*shared, states[name]), data, donate_argnums=0) for name in turns}
+        turns = {name: program for name, (program, _) in programs.items()}
 
     def take_turn(name):
-        *shared[:], states[name] = steps[name]((*shared, states[name]), data)
+        *shared[:], states[name] = turns[name]((*shared, states[name]), data)
         return shared
 
-    seconds = time_rounds({name: functools.partial(take_turn, name) for name in steps}, budget)
+    seconds = time_rounds({name: functools.partial(take_turn, name) for name in turns}, budget)
     if any(ls.stats(state).skipped_steps for name, state in states.items() if name.startswith("lossscale")):
         raise RuntimeError(f"{title}: steps were skipped, so these are not the times of training steps.")
-    report(title, seconds, programs)
+    report(title, seconds, programs, gpu)
 
 
 def bench_check(options):
@@ -68,7 +48,7 @@ def bench_check(options):
         tree = random_tree(name)
         programs = {label: compile_timed(check, tree) for label, check in CHECKS.items()}
         calls = {label: functools.partial(program, tree) for label, (program, _) in programs.items()}
-        report(f"Finite check, {name}", time_rounds(calls, options.seconds / 4), programs)
+        report(f"Finite check, {name}", time_rounds(calls, options.seconds / 4), programs, options.roofline)
 
 
 def update(guard, run, grads):
@@ -78,7 +58,8 @@ def update(guard, run, grads):
 def bench_update(options):
     for name in options.trees:
         title, peers = f"AdamW update, {name}", len(models.tree_shapes(name)) < 500 or options.all_peers
-        race(title, OPTIMIZERS["AdamW"], random_tree(name), update, random_tree(name), options.seconds, peers=peers)
+        params, grads = random_tree(name), random_tree(name)
+        race(title, OPTIMIZERS["AdamW"], params, update, grads, options.seconds, peers=peers, gpu=options.roofline)
 
 
 def bench_clipped(options):
@@ -121,73 +102,64 @@ def bench_tracing(_):
     print_table("Tracing a transformer's gradient, best of two", ["Layers", *wraps], rows)
 
 
-def time_gradients(title, case, ways, budget):
-    if jax.default_backend() == "cpu":
-        print(f"\n{title} is sized for an accelerator, and there is none. make bench-compile models its cost.")
-        return
-    batch, programs, calls = precisions.random_batch(case), {}, {}
-    for label, way in ways.items():
-        loss_fn, init = way(case)
-        variables = jax.jit(init)(batch)
-        programs[label] = compile_timed(jax.value_and_grad(loss_fn, has_aux=True), variables, batch)
-        calls[label] = functools.partial(programs[label][0], variables, batch)
-    report(f"Value and gradient of {title}", time_rounds(calls, budget), programs)
+def bench_storage(options):
+    tree, programs, calls = random_tree(options.trees[0]), {}, {}
+    for name in ("float32", "master weights", "stochastic", *LEAN):
+        tx, grads = STORAGES[name].optimizer(OPTIMIZERS["AdamW"]), STORAGES[name].cast(tree)
 
+        def step(run, grads, tx=tx):
+            return ls.apply_gradients(tx, grads, run[1], run[0])
 
-def bench_autocast(options):
-    ways = precisions.of_autocast("bfloat16" if jax.default_backend() == "tpu" else "float16")
-    for name in options.models:
-        time_gradients(name, architectures.CASES[name], ways, options.seconds)
-
-
-def bench_scaling(options):
-    time_gradients("GPT at width 4096", architectures.WIDE_GPT, precisions.of_scaling(), options.seconds)
-
-
-def bench_accuracy(_):
-    """Each way's gradient error on a small GPT. Flax's layers first see the batch 20 times, to learn their scales."""
-    case = architectures.Case(models.Transformer(2, 256), architectures.tokens(8, 128))
-    batch = precisions.random_batch(case)
-    params = jax.jit(case.init)(batch)["params"]
-    exact, _ = ravel_pytree(jax.jit(jax.grad(case.loss_fn(), has_aux=True))({"params": params}, batch)[0])
-    rows = []
-    for label, way in precisions.of_scaling().items():
-        loss_fn, init = way(case)
-        variables, gradient = {**jax.jit(init)(batch), "params": params}, jax.jit(jax.grad(loss_fn, has_aux=True))
-        for _ in range(20 if len(variables) > 1 else 1):
-            grads, _ = gradient(variables, batch)
-            variables = {**grads, "params": params}
-        error = jnp.linalg.norm(ravel_pytree(grads["params"])[0] - exact) / jnp.linalg.norm(exact)
-        rows.append([label, f"{error:.2%}"])
-    print_table("Gradient error of GPT at width 256, from float32's", ["", "Relative L2 error"], rows)
+        with options.failures.of(name):
+            run = jax.tree.map(jnp.copy, (grads, tx.init(grads)))
+            programs[name] = compile_timed(step, run, grads, donate_argnums=0)
+            calls[name] = repeating(programs[name][0], run, grads)
+    title = f"Guarded AdamW update by storage, {options.trees[0]}"
+    report(title, time_rounds(calls, options.seconds), programs, options.roofline)
 
 
 CASES = {
+    "autocast": steps.bench_autocast,
+    "scaling": steps.bench_scaling,
+    "accuracy": accuracy.check_formats,
+    "attention": accuracy.check_attention,
+    "rounding": accuracy.check_storage,
+    "storage": bench_storage,
     "check": bench_check,
     "update": bench_update,
     "clipped": bench_clipped,
     "step": bench_step,
     "eager": bench_eager,
     "tracing": bench_tracing,
-    "autocast": bench_autocast,
-    "scaling": bench_scaling,
-    "accuracy": bench_accuracy,
 }
 
 
-def main():
+def parse(arguments):
+    is_cpu, gpu = jax.default_backend() == "cpu", gpus.modelled_as(jax.devices()[0].device_kind)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--trees", nargs="+", choices=models.TREES, default=list(models.TREES), metavar="NAME")
+    parser.add_argument("--size", choices=SIZES, default="cpu" if is_cpu else "accelerator", help="of the models")
+    parser.add_argument("--trees", nargs="+", choices=models.TREES, metavar="NAME")
     parser.add_argument("--steps", nargs="+", choices=["transformer", "ResNet"], default=["transformer", "ResNet"])
     parser.add_argument("--seconds", type=float, default=20, help="time spent on the runs of one table")
     parser.add_argument("--all-peers", action="store_true", help="also at 1,500 leaves, where they compile slowly")
+    parser.add_argument("--roofline", action="store_const", const=gpu, help="show a GPU's model beside each timing")
     precisions.add_options(parser)
-    options = parser.parse_args()
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax", "optax", "jmp"))
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    parser.set_defaults(failures=Failures())
+    options = parser.parse_args(arguments)
+    if is_cpu and options.size == "accelerator":
+        parser.error("JAX found no accelerator. Install JAX for your GPU or TPU, or choose another --size.")
+    options.trees = options.trees or [name for name in models.TREES if (name == "toy") == (options.size == "toy")]
+    return options
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    print(machine.describe(), flush=True)
     for case in options.cases:
-        CASES[case](options)
+        with options.failures.of(case):
+            CASES[case](options)
+    options.failures.exit()
 
 
 if __name__ == "__main__":
