@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all test-slow lint docs notebook bench bench-compile
+.PHONY: demo test test-all test-slow lint docs notebook bench bench-accelerator bench-compile
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.demo
@@ -27,17 +27,24 @@ notebook: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
+# This one takes the Python that it is given, since that must already have a JAX for the GPU or TPU.
+bench-accelerator:
+	$(PYTHON) -m benchmarks.accelerator $(ARGS)
+
 # Linux only. The compilers take over 1 GB, and their versions must match jaxlib's. They run without a network.
 COMPILE = .venv-compile
+TARGETS ?= h100 a100 tpu
 bench-compile: $(COMPILE)/.has-compilers
-	for target in h100 tpu; do \
-	  unshare --map-root-user --net $(COMPILE)/bin/python -m benchmarks.compile_only $$target $(ARGS) || exit; \
-	done
+	status=0; for target in $(TARGETS); do \
+	  unshare --map-root-user --net $(COMPILE)/bin/python -m benchmarks.compile_only $$target $(ARGS) || status=1; \
+	done; exit $$status
 
 $(COMPILE)/.has-compilers: pyproject.toml
 	$(PYTHON) -m venv $(COMPILE)
 	$(COMPILE)/bin/python -m pip install --quiet --editable ".[bench]" jax==0.10.2 jaxlib==0.10.2
-	$(COMPILE)/bin/python -m pip install --quiet --no-deps jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2 "libtpu==0.0.42.*"
+	$(COMPILE)/bin/python -m pip install --quiet --no-deps jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
+	$(COMPILE)/bin/python -m pip install --quiet --no-deps "libtpu==0.0.42.*" || \
+	  echo "Could not install libtpu, so the TPU tables will be skipped. To try again, delete $@."
 	@touch $@
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
