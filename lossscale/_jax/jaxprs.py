@@ -1,8 +1,9 @@
 """Reading and replaying traced programs, in the ways that hold on every supported JAX version."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core, source_info_util
 
 
@@ -95,6 +96,19 @@ def source_context(source: Any, scopes: slice = slice(None)) -> Any:
     """A context in which new equations take the line of `source` and that part of its scopes."""
     name_stack = source_info_util.current_name_stack() + source.name_stack[scopes]
     return source_info_util.user_context(source.traceback, name_stack=name_stack)
+
+
+def shard_map_like(equation: Any, body: Callable[..., Sequence[Any]], first_specs: Sequence[Any] = ()) -> Any:
+    """`body` mapped over shards as this `shard_map` is, with further operands before its own."""
+    params = equation.params
+    return jax.shard_map(
+        lambda *shards: tuple(body(*shards)),
+        mesh=params["mesh"],
+        in_specs=(*first_specs, *params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
 
 
 def bind(equation: Any, inputs: Sequence[Any], **changed_params: Any) -> list[Any]:

@@ -23,7 +23,7 @@ _TAKE_ANY_FLOAT = (
     | primitives.PLAIN_CALLS
     | primitives.LOOPS
     | primitives.CHOICES
-    | {"remat2", "cond", "shard_map", "psum", "psum_invariant", "pmax", "all_to_all", "ppermute", "reduce_scatter"}
+    | {"remat2", "cond", "psum", "psum_invariant", "pmax", "all_to_all", "ppermute", "reduce_scatter"}
     | {"scatter", "scatter-add", "select_and_scatter_add", "select_and_gather_add", "optimization_barrier"}
     | {"floor", "ceil", "round", "rem", "erf_inv", "atan", "atan2", "asinh", "cummax", "cummin"}
 )
@@ -82,6 +82,9 @@ def _run(equation: Any, keeps: Keeps, operands: Sequence[Any]) -> list[Any]:
     name, changes = equation.primitive.name, _has_float16(equation, keeps)
     if changes and name in primitives.CUSTOM_CALLS:
         return _with_own_rules(equation, keeps, operands)
+    if changes and name == "shard_map":
+        body = functools.partial(_replay, equation.params["jaxpr"], keeps)
+        return list(jaxprs.shard_map_like(equation, body)(*operands))
     if changes and name in _TAKE_ANY_FLOAT:
         return jaxprs.bind(equation, operands, **_widened_params(equation, keeps))
     if changes and all(any(_is_float16(x.aval) for x in atoms) for atoms in (equation.invars, equation.outvars)):
@@ -104,13 +107,7 @@ def _widened_params(equation: Any, keeps: Keeps) -> dict[str, Any]:
     changed: dict[str, Any] = dict.fromkeys(dtypes, FLOAT32)
     if params.get("precision") in (lax.DotAlgorithmPreset.F16_F16_F16, lax.DotAlgorithmPreset.F16_F16_F32):
         changed["precision"] = None
-    if equation.primitive.name != "shard_map":
-        return changed | jaxprs.with_programs(equation, list(map(retraced, jaxprs.programs(equation))))
-    inner_mesh = params["mesh"].abstract_mesh.update_axis_types(
-        dict.fromkeys(params["newly_manual_axes"], jax.sharding.AxisType.Manual)
-    )
-    with jax.sharding.use_abstract_mesh(inner_mesh):
-        return jaxprs.with_programs(equation, list(map(retraced, jaxprs.programs(equation))))
+    return changed | jaxprs.with_programs(equation, list(map(retraced, jaxprs.programs(equation))))
 
 
 def _with_own_rules(equation: Any, keeps: Keeps, operands: Sequence[Any]) -> list[Any]:

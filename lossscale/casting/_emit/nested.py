@@ -137,16 +137,8 @@ def _scan(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[An
 
 def _shard_map(call: Call, copies: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     params = call.equation.params
-    copy_specs = (jax.P() if position is None else params["in_specs"][position] for position in call.copied)
-    mapped = jax.shard_map(
-        lambda *shards: tuple(call.bodies[0].run(*shards)),
-        mesh=params["mesh"],
-        in_specs=(*copy_specs, *params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )
-    return list(mapped(*copies, *operands))
+    copy_specs = [jax.P() if position is None else params["in_specs"][position] for position in call.copied]
+    return list(jaxprs.shard_map_like(call.equation, call.bodies[0].run, copy_specs)(*copies, *operands))
 
 
 def _custom_derivative(call: Call, _: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
