@@ -1,8 +1,8 @@
 """The int8 format of optimizer state, which is part of the checkpoint format.
 
-A code c stands for sign(c) * c**4 * 2**exponent, with one int8 exponent for each small block of the array. The fourth
-power spans eight decades, which a second moment needs. A scale that is a power of two seldom changes, so a value that
-does not move is seldom rounded again. The code -128 stands for a value that was not finite.
+A code c stands for sign(c) * c**4 * 2**(e - 127), with one uint8 exponent e for each small block of the array. The
+fourth power spans eight decades, which a second moment needs. A scale that is a power of two seldom changes, so a value
+that does not move is seldom rounded again. The code -128 stands for a value that was not finite.
 
 The exponents have one axis for each axis of the codes, and the two shapes alone say where the blocks are. A shard of
 the codes and the same shard of the exponents are therefore a valid pair, as `shard_map` needs.
@@ -28,7 +28,7 @@ _NOT_FINITE = -128
 _LARGEST = np.float32(2.0**127)  # so that rounding up cannot overflow
 _TOP_BITS = np.float32(127**4).view(np.int32)
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-_LOWEST_EXPONENT = np.int8(-126)
+_LOWEST_EXPONENT = np.uint8(1)
 
 
 def exponent_shape(shape: Shape) -> Shape:
@@ -75,11 +75,11 @@ def encode(values: jax.Array, counts: Shape, key: Key) -> tuple[jax.Array, jax.A
     finite = jnp.isfinite(values)
     sizes = jnp.where(finite, jnp.minimum(jnp.abs(values), _LARGEST), 0)
     sharding = exponent_sharding(counts, jax.typeof(values).sharding)
-    # The bits of floats are in the order of their values, so this is ceil(log2(sizes / 127**4)).
-    needed = -((_TOP_BITS - lax.bitcast_convert_type(sizes, jnp.int32)) >> _MANTISSA_BITS)
-    needed = jnp.maximum(needed, int(_LOWEST_EXPONENT)).astype(jnp.int8)
+    # The bits of floats are in the order of their values, so this is the bias plus ceil(log2(sizes / 127**4)).
+    needed = _EXPONENT_BIAS - ((_TOP_BITS - lax.bitcast_convert_type(sizes, jnp.int32)) >> _MANTISSA_BITS)
+    needed = jnp.maximum(needed, int(_LOWEST_EXPONENT)).astype(jnp.uint8)
     exponents = _placed(functools.partial(_block_maxima, counts=counts), needed, sharding)
-    scaled = sizes * _power_of_two(-_spread(exponents, values))
+    scaled = sizes * _power_of_two(2 * _EXPONENT_BIAS - _spread(exponents, values))
     low = jnp.floor(jnp.sqrt(jnp.sqrt(scaled)))
     # The odds come from the values and not from their roots, whose rounding would be biased upwards.
     threshold = (draw(key, values).astype(jnp.float32) + 0.5) * 2.0**-NOISE_BITS
@@ -90,6 +90,7 @@ def encode(values: jax.Array, counts: Shape, key: Key) -> tuple[jax.Array, jax.A
 
 @jax.jit
 def decode(codes: jax.Array, exponents: jax.Array) -> jax.Array:
+    # With one more operation here, XLA writes out a clipped Adam's moments in float32 instead of decoding them twice.
     roots = codes.astype(jnp.float32)
     values = (roots * jnp.abs(roots)) * (roots * roots) * _power_of_two(_spread(exponents, roots))
     return jnp.where(codes == _NOT_FINITE, jnp.inf, values)
@@ -100,7 +101,7 @@ def _fourth_power(x: jax.Array) -> jax.Array:
 
 
 def _power_of_two(exponents: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type((exponents.astype(jnp.int32) + _EXPONENT_BIAS) << _MANTISSA_BITS, jnp.float32)
+    return lax.bitcast_convert_type(exponents.astype(jnp.int32) << _MANTISSA_BITS, jnp.float32)
 
 
 class _Views(NamedTuple):
