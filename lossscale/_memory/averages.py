@@ -25,7 +25,7 @@ _ROOTS = {"sqrt", "rsqrt", "cbrt", "pow"}
 
 
 class _Flow(NamedTuple):
-    """What a value is made of. Each field is a bit mask, with a bit for each leaf of the state and two more below.
+    """What a value is made of, as bit masks with a bit for the gradients, the weights and each leaf of the state.
 
     Attributes:
         sources: The inputs that it depends on in any way.
@@ -34,8 +34,8 @@ class _Flow(NamedTuple):
         decayed: The terms that have such a factor.
         subtracted: The leaves in a difference between two parts of the state that it is made from.
         gram: Not zero if it is made from a matrix product of gradients with gradients.
-        switch: For a scalar, `_ZERO` if it is the constant 0. `_STEPWISE` if it is made from a comparison or a
-            remainder, such as `step % 4 != 0`, and so may be zero on some steps.
+        switch: For a scalar, `_ZERO` or `_ONE` if it is that constant. `_STEPWISE` if it is made from a comparison
+            or a remainder, such as `step % 4 != 0`, and so may be zero on some steps.
     """
 
     sources: int = 0
@@ -48,7 +48,7 @@ class _Flow(NamedTuple):
 
 
 _GRADIENTS, _WEIGHTS, _FIRST_LEAF = 1, 2, 4
-_ZERO, _STEPWISE = 1, 2
+_ZERO, _ONE, _STEPWISE = 1, 2, 4
 _LEAVES = ~(_GRADIENTS | _WEIGHTS)
 
 
@@ -70,10 +70,10 @@ def objections(program: Any, gradients: int, weights: int, leaves: int) -> dict[
 
     def objection(bit: int, new: _Flow) -> str | None:
         if not new.terms & bit:
-            return "is no running average: it is replaced or reset, like a saved gradient or a sum of micro-batches"
+            return "is replaced or reset on some steps, like a saved gradient or a sum of micro-batches"
         if new.gram:
             return "is made from matrix products of the gradients, like a preconditioner"
-        if new.terms & _WEIGHTS and (reader.compared_with_weights & bit or not used & bit):
+        if _are_weights(new) or (new.terms & _WEIGHTS and reader.compared_with_weights & bit):
             return "follows the parameters"
         if not used & bit:
             return "is kept for something other than the updates"
@@ -97,10 +97,15 @@ def _union(flows: Iterable[_Flow]) -> _Flow:
     return _Flow(*(functools.reduce(operator.or_, field) for field in zip(*flows, strict=True)))
 
 
+def _are_weights(flow: _Flow) -> bool:
+    """Whether this is a multiple of the weights, as opposed to a gradient that has weight decay added to it."""
+    return flow.terms & (_WEIGHTS | _GRADIENTS) == _WEIGHTS and not flow.elements & _GRADIENTS
+
+
 def _one_of(flows: Sequence[_Flow]) -> _Flow:
     """A choice between values has only the terms that all of them have."""
     terms = functools.reduce(operator.and_, (flow.terms for flow in flows))
-    return _union(flows)._replace(terms=terms, switch=_STEPWISE if any(flow.switch for flow in flows) else 0)
+    return _union(flows)._replace(terms=terms, switch=_STEPWISE if any(flow.switch & ~_ONE for flow in flows) else 0)
 
 
 @dataclasses.dataclass
@@ -117,7 +122,7 @@ class _Reader:
 
         def flow_of(atom: Any) -> _Flow:
             if isinstance(atom, core.Literal):
-                return _Flow(switch=0 if np.any(atom.val) else _ZERO)
+                return _Flow(switch=_ZERO * (not np.any(atom.val)) | _ONE * bool(np.all(atom.val == 1)))
             flow = flows.get(atom, _Flow())
             if getattr(atom.aval, "size", 0) != 1:
                 return flow
@@ -152,7 +157,8 @@ class _Reader:
         opaque = merged._replace(terms=0, decayed=0)
         if name in ("mul", "div"):
             value, factor = operands if name == "div" or not operands[1].elements else operands[::-1]
-            return opaque if factor.switch or factor.elements else merged._replace(decayed=value.terms)
+            if not factor.elements and not factor.switch & ~_ONE:
+                return merged if factor.switch else merged._replace(decayed=value.terms)
         if name in _ROOTS:
             self.under_a_root |= merged.terms
             self.cancelling |= merged.subtracted
@@ -161,15 +167,18 @@ class _Reader:
     def _subtracted_leaves(self, left: _Flow, right: _Flow) -> int:
         """The leaves in `left - right`, if the two sides are made from different parts of the state."""
         for first, second in ((left, right), (right, left)):
-            if first.terms & ~first.decayed & _WEIGHTS:
+            if _are_weights(first):
                 self.compared_with_weights |= second.terms
         first_leaves, second_leaves = left.elements & _LEAVES, right.elements & _LEAVES
         return first_leaves | second_leaves if first_leaves and second_leaves and first_leaves != second_leaves else 0
 
 
 def _multiplies_gradients(equation: Any, operands: Sequence[_Flow]) -> bool:
-    """Whether this is a matmul of gradients with gradients, or a loop over gradients that could hold one."""
+    """Whether this is a matmul or an outer product of gradients with gradients, or a loop that could hold one."""
     from_gradients = [bool(flow.elements & _GRADIENTS) for flow in operands]
-    if equation.primitive.name == "dot_general":
+    is_outer = equation.primitive.name == "mul" and all(
+        x.aval.size < equation.outvars[0].aval.size for x in equation.invars
+    )
+    if is_outer or equation.primitive.name == "dot_general":
         return all(from_gradients)
     return any(from_gradients) and any(x.primitive.name == "dot_general" for x in jaxprs.nested_equations(equation))
