@@ -48,6 +48,7 @@ nav:
       - trainers.md
       - autocast.md
       - large-models.md
+      - memory.md
       - scaling.md
       - checkpoints.md
       - devices.md
