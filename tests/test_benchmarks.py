@@ -23,6 +23,17 @@ ENTRY %main (x: {0}[4096,4096]) -> {0}[4096,4096] {{
 }}
 """
 
+BARE_MACHINE = """
+import sys
+
+class Refuse:
+    def find_spec(self, name, *_):
+        if name in ("jmp", "qwix", "torch", "flax.nnx"):
+            raise ImportError(f"There is no {name} here.")
+
+sys.meta_path.insert(0, Refuse())
+"""
+
 
 def rows(text):
     """The cells of every row of the tables in `text`, by the row's name."""
@@ -125,8 +136,7 @@ def test_the_tpu_is_skipped_without_its_compiler():
 
 @pytest.mark.slow
 def test_the_accelerator_command_runs_at_toy_sizes_with_no_peers_and_no_nnx(tmp_path, monkeypatch):
-    blocked = ["jmp", "qwix", "torch", "flax.nnx"]
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
+    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     limits = ["--seconds", "3600", "--job-seconds", "900"]
