@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +43,7 @@ def lower_scaled_gradient(case, way):
     return precisions.lower_gradient(case, scaled)
 
 
-def check_gradients(title, case, reference, ways, options):
+def check_gradients(title, case, reference, ways, options, least_limit=0):
     """`reference` is the case whose float32 results count as exact."""
     ways, batch = precisions.chosen(ways, options.contenders), precisions.random_batch(case)
     starts = precisions.initial_variables(reference, ways, batch)
@@ -58,7 +59,7 @@ def check_gradients(title, case, reference, ways, options):
                 (loss, _), grads = program(variables, batch)
                 variables = {**grads, "params": params}
             limit = next(limit for format_name, limit in LIMITS.items() if format_name in name)
-            cells = verdict(name, relative_error(grads["params"], exact), limit, options.failures)
+            cells = verdict(name, relative_error(grads["params"], exact), max(limit, least_limit), options.failures)
             rows.append([name, f"{relative_error(loss, exact_loss):.3%}", *cells])
     header = ["", "Loss error", "Gradient error", "Limit", ""]
     print_table(f"Relative L2 errors of {title} ({case.describe()}), from true float32", header, rows)
@@ -78,14 +79,19 @@ def check_formats(options):
     )
 
 
+def flax_attention(query, key, value):
+    """Stands in for cuDNN's. JAX's own asks for a float16 dot algorithm that a CPU lacks."""
+    return nn.dot_product_attention(query, key, value, mask=jnp.tri(query.shape[1], dtype=bool))
+
+
 def check_attention(options):
-    """A marked attention kernel under every format. It is cuDNN's on a GPU."""
-    implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    kernel = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    """A marked attention kernel under every format. Scaled float16 runs it in bfloat16, which sets the least limit."""
+    cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    maker, kernel = ("cuDNN", cudnn) if jax.default_backend() == "gpu" else ("Flax", flax_attention)
     plain = Case(Llama(1, 128), tokens(2, 64)) if options.size == "toy" else Case(Llama(1, 256), tokens(8, 128))
     marked = plain._replace(model=plain.model.clone(attention=ls.half_precision(kernel, otherwise=jnp.bfloat16)))
     ways = {**half_ways(), **precisions.of_formats()}
-    check_gradients(f"Llama with {implementation} attention", marked, plain, ways, options)
+    check_gradients(f"Llama with {maker}'s attention", marked, plain, ways, options, LIMITS["bfloat16"])
 
 
 def check_storage(options):
