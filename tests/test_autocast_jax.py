@@ -1,5 +1,6 @@
 """Autocast under JAX's upgrade flags, wherever JAX is installed, and on very deep programs."""
 
+import contextlib
 import cProfile
 import pstats
 import subprocess
@@ -18,17 +19,21 @@ W, X = normal(0, 2, 16, 16) / 4, normal(1, 6, 16)
 FLAGS = ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3", "jax_scan3")
 
 
-@pytest.fixture(params=[*([flag] for flag in FLAGS), FLAGS], ids="+".join)
-def upgrade_flags(request):
-    known = [flag for flag in request.param if flag in jax.config.values]
-    if not known:
+every_flag = pytest.mark.parametrize("flags", [*([flag] for flag in FLAGS), FLAGS], ids="+".join)
+
+
+@contextlib.contextmanager
+def turned_on(flags):
+    before = {flag: jax.config.values[flag] for flag in flags if flag in jax.config.values}
+    if not before:
         pytest.skip("this JAX has no such flag")
-    before = {flag: jax.config.values[flag] for flag in known}
-    for flag in known:
-        jax.config.update(flag, True)
-    yield
-    for flag, value in before.items():
-        jax.config.update(flag, value)
+    try:
+        for flag in before:
+            jax.config.update(flag, True)
+        yield
+    finally:
+        for flag, value in before.items():
+            jax.config.update(flag, value)
 
 
 def layer(w, x):
@@ -57,27 +62,30 @@ PROGRAMS = {
 
 
 @pytest.mark.sampled(4)
+@every_flag
 @pytest.mark.parametrize("scaling", [None, "per_tensor"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_upgrade_flags_change_nothing(name, scaling, upgrade_flags):
+def test_upgrade_flags_change_nothing(name, scaling, flags):
     def loss_fn(w):
         return jnp.sin(PROGRAMS[name](w)).sum()
 
     def differentiated(fn):
-        # JAX's new scan has no reverse mode yet.
-        is_new_scan = "scan" in name and jax.config.values.get("jax_scan3")
+        is_new_scan = "scan" in name and "jax_scan3" in flags  # it has no reverse mode yet
         return jax.jit((lambda w: jax.jvp(fn, (w,), (w,))) if is_new_scan else jax.value_and_grad(fn))
 
-    step = differentiated(ls.autocast(loss_fn, scaling=scaling))
-    assert relative_error(step(W), differentiated(loss_fn)(W)) < 1e-2
-    dots = lowered_dots(step, W)
+    with turned_on(flags):
+        step = differentiated(ls.autocast(loss_fn, scaling=scaling))
+        actual, dots = step(W), lowered_dots(step, W)
+    assert relative_error(actual, differentiated(loss_fn)(W)) < 1e-2
     assert dots
     assert all("xf16>" in dot.partition("->")[0] for dot in dots)
 
 
 @pytest.mark.sampled(2)
-def test_large_logits_are_still_seen_under_upgrade_flags(upgrade_flags):
-    result = ls.autocast(lambda x: jax.nn.softmax(x @ x.T) @ x)(200 * X)
+@every_flag
+def test_large_logits_are_still_seen_under_upgrade_flags(flags):
+    with turned_on(flags):
+        result = ls.autocast(lambda x: jax.nn.softmax(x @ x.T) @ x)(200 * X)
     assert relative_error(result, 200 * X) < 1e-3
 
 

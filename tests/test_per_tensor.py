@@ -207,7 +207,7 @@ def test_a_shared_operand_is_measured_once_and_probabilities_never():
         return jax.nn.softmax(q @ k.T) @ v
 
     program = jax.make_jaxpr(ls.autocast(attention, **SCALED))(jnp.stack([W] * 3), X)
-    measured = [eqn.invars[0].aval.shape for eqn in all_equations(program.jaxpr) if eqn.primitive.name == "is_finite"]
+    measured = [eqn.invars[0].aval.shape for eqn in all_equations(program.jaxpr) if eqn.primitive.name == "abs"]
     assert sorted(measured) == [(8, 16)] * 3 + [(16, 8)] + [(16, 16)] * 3
 
 

@@ -16,6 +16,7 @@ from lossscale._util.types import BFLOAT16, FLOAT32
 
 _LIMITS = jnp.finfo(FLOAT32)
 _EXPONENT_BIAS = _LIMITS.maxexp - 1
+_INFINITY_BITS = np.float32(np.inf).view(np.int32)
 _LARGEST_INT8 = 127
 # Squares span twice float32's range, so a norm is summed at three magnifications and the strongest finite one counts.
 _MAGNIFICATIONS = (-84, 0, 84)
@@ -104,8 +105,12 @@ def measure(spec: Spec, array: Any) -> Any:
 
 def magnitudes(form: Format, array: Any) -> Any:
     """A floating format holds an inf or NaN itself, so it ignores them. Int8 cannot, so its scale carries them."""
-    array = meshes.unmarked(array).astype(FLOAT32)
-    return jnp.where(jnp.isfinite(array), jnp.abs(array), jnp.inf if form == INT8 else 0)
+    # A select would read each value twice, and XLA then writes the array out in float32.
+    bits = lax.bitcast_convert_type(jnp.abs(meshes.unmarked(array).astype(FLOAT32)), jnp.int32)
+    if form == INT8:
+        return lax.bitcast_convert_type(jnp.minimum(bits, _INFINITY_BITS), FLOAT32)
+    binade = 1 << _LIMITS.nmant  # one more takes an inf or a NaN, and nothing else, around to the negative numbers
+    return lax.bitcast_convert_type(jnp.maximum(bits + binade, binade) - binade, FLOAT32)
 
 
 def scale_for(form: Format, size: Any, shift: Any = 0) -> Any:

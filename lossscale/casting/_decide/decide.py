@@ -60,7 +60,7 @@ class Decision(NamedTuple):
         saturated: The operands that may not fit their type and must stay finite, such as a mask of -1e9.
         rounded: The operands of which it reads a rounded copy, each with that copy's spec.
         product: For a matmul, its recipe and axes, and in `factors` how it narrows its two operands.
-        gradient: The type in which the gradient of its float32 result is held, if that is narrow.
+        gradient: The type in which the gradient of its result is held, if that is narrow.
         spec: The narrow copy that a gather moves, or that a softmax's derivative reads.
         hoisted: For a call or a loop, the operands that are narrowed outside it and not inside.
         spoils_checkpoint: Recomputation does not pay in its layer.
@@ -127,7 +127,8 @@ def _as_traced(node: Node) -> Decision:
     if node.region.decided or node.name == "scan" or not primitives.adds_up_half_gradients(node.equation):
         return _running_in(FLOAT32, node)
     operands = tuple(FLOAT32 if tensor.is_half else tensor.dtype for tensor in node.inputs)
-    return Decision(Kind.AS_TRACED, operands, (FLOAT32,), _traced(node.outputs), saving.of_operation(node))
+    decision = Decision(Kind.AS_TRACED, operands, (FLOAT32,), _traced(node.outputs), saving.of_operation(node))
+    return decision._replace(gradient=node.outputs[0].dtype) if node.name == "add" else decision
 
 
 class _Decider:
@@ -291,7 +292,8 @@ class _Decider:
             return _as_traced(node)
         if node.name in primitives.POOLS and node.outputs[0] in self._streams.safe:
             return _running_in(dtype, node)
-        return _as_traced(node)._replace(gradient=dtype if self._is_bias_add(node, dtype) else None)
+        has_narrow_gradient = self._is_bias_add(node, dtype) or node in self._streams.shifts_of_norms
+        return _as_traced(node)._replace(gradient=dtype) if has_narrow_gradient else _as_traced(node)
 
     def _is_bias_add(self, node: Node, dtype: Any) -> bool:
         """Whether this is `x @ w + b`. The matmul rounds its gradient anyway, and the sum for `b` can read that."""

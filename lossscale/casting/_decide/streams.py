@@ -59,10 +59,18 @@ class Streams:
     def stored(self) -> set[Tensor]:
         """The safe tensors that outlive their layer, and so are held in half precision."""
         residuals = self.flow.residuals
-        sums = reach(residuals, self._after) & {norm.input for norm in self.norms}
+        adds = (node for node in self.flow.graph.order if node.name in SUMS)
+        joins = [node.outputs[0] for node in adds if self.flow.from_matmul.issuperset(node.inputs)]
+        sums = reach([*residuals, *joins], self._after) & {norm.input for norm in self.norms}
         saved = (x for node in self.flow.graph.body.all_nodes() if node.name in ("remat2", "name") for x in node.inputs)
         carried = (x for loop in self._loops for pair in _carries(loop) for x in pair)
         return self.safe.intersection([*residuals, *sums, *saved, *carried])
+
+    @functools.cached_property
+    def shifts_of_norms(self) -> set[Node]:
+        """The bias adds that end a norm layer and are safe. Several sums read their gradients, so those are narrow."""
+        users = (user for norm in self.norms for user in norm.result.users)
+        return {user for user in users if self._is_bias_add(user) and user.outputs[0] in self.safe}
 
     @functools.cached_property
     def rounded_for_norms(self) -> list[Norm]:

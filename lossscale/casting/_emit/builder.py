@@ -88,6 +88,8 @@ class Builder:
     def narrow_operand(self, value: Value, spec: Spec, backward: Backward) -> Value:
         """`value` as the operand of a matmul that JAX differentiates."""
         dtype = spec.format.dtype
+        if value.dtype == dtype and backward is Backward.SAVED_EXCEPT_ON_TPU and not value.has_many_uses:
+            return self._convert(value, dtype, backward, saturate=False)  # it changes nothing, but can be saved
         if value.narrow_copy is None or value.dtype == dtype:
             return self.cast(value, dtype, backward)
         (copy,) = value.narrow_copy(spec)
@@ -96,7 +98,7 @@ class Builder:
 
     def narrow_parts(self, value: Value, spec: Spec, backward: Backward) -> Sequence[Value]:
         """The parts of `value` for a spec, without a derivative. An operand that matmuls share is measured once."""
-        movable = spec.movable()
+        value, movable = value.cast_from or value, spec.movable()
         if value.narrow_copy is not None and movable == spec:
             return value.narrow_copy(spec)
         if spec not in value.casts:

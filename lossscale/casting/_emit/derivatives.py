@@ -54,13 +54,13 @@ def as_result_of(gather: Any, widen: Callable[..., Any]) -> Callable[..., list[A
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def with_narrow_gradient(dtype: Any, array: Any) -> Any:
-    """A float32 array whose gradient is held in `dtype`."""
+    """An array whose gradient is held in `dtype`, so that XLA computes it once for all its readers."""
     return array
 
 
 @with_narrow_gradient.defjvp
 def _(dtype: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    return with_narrow_gradient(dtype, *primals), pinned(tangents[0].astype(dtype)).astype(FLOAT32)
+    return with_narrow_gradient(dtype, *primals), pinned(tangents[0].astype(dtype)).astype(primals[0].dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

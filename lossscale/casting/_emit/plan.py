@@ -13,7 +13,7 @@ from lossscale._quantize import scaled
 from lossscale._quantize.scaled import Spec
 from lossscale._util.types import FLOAT32
 from lossscale.casting._decide.decide import Decision, Kind, Study, takes_copies
-from lossscale.casting._decide.graph import Body, Node, Tensor
+from lossscale.casting._decide.graph import Body, Node, Tensor, is_computed
 from lossscale.casting._decide.saving import Backward
 from lossscale.casting._emit import nested
 from lossscale.casting._emit.builder import Builder, parts_of
@@ -145,6 +145,8 @@ class Plan:
     def _add_operation(self, node: Node, decision: Decision) -> Sequence[Value]:
         operands = self._operands_of(node, decision)
         results = self._bind(node, decision, operands, decision.results)
+        if _is_cast_of_weight(node):
+            results[0].cast_from = operands[0]
         if _copies_without_repeats(node) and (original := self._value_of(node.inputs[0])).narrow_copy:
             repeat = functools.cache(functools.partial(self._repeat_on_copy, node, decision, [original, *operands[1:]]))
             for index, result in enumerate(results):
@@ -248,6 +250,11 @@ _ADD: dict[Kind, Callable[[Plan, Node, Decision], Sequence[Value]]] = {
     Kind.SOFTMAX: Plan._add_softmax,
     Kind.ENTERED: Plan._add_nested,
 }
+
+
+def _is_cast_of_weight(node: Node) -> bool:
+    is_narrowing = node.name == "convert_element_type" and node.inputs[0].is_float32 and node.outputs[0].is_half
+    return is_narrowing and not is_computed(node.inputs[0])
 
 
 def _copies_without_repeats(node: Node) -> bool:

@@ -23,6 +23,7 @@ class Value:
         has_many_uses: Its gradient is a sum, which must be added up in float32.
         ends_layer: It is an activation that passes from one layer to the next.
         casts: Copies in other types and formats, so that each is made once.
+        cast_from: The float32 weight that the model itself has cast to this, from which narrow copies are made.
         narrow_copy: Gives its parts for a spec by a cheaper way than narrowing it here. They have no derivative.
         rounded_copy: The same for parts that carry its derivative, which are made outside a user's checkpoint.
     """
@@ -35,6 +36,7 @@ class Value:
     ends_layer: bool = False
     casts: dict[Any, Any] = dataclasses.field(default_factory=dict)
     narrow_copy: "Callable[[Spec], Sequence[Value]] | None" = None
+    cast_from: "Value | None" = None
     rounded_copy: "Callable[[Spec], Sequence[Value]] | None" = None
 
     @property
