@@ -1,4 +1,4 @@
-"""`mixed_precision`: one switch between float32, bfloat16 and float16."""
+"""`mixed_precision`: one switch between float32, half precision and the 8-bit formats."""
 
 import dataclasses
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class MixedPrecision:
 
     @property
     def level(self) -> str:
-        """From "O0" to "O3"."""
+        """The autocast level, from "O0" to "O3"."""
         return self._autocast.level
 
     @property
@@ -155,16 +155,18 @@ def mixed_precision(
     """Bundles a policy, autocast and a scaler, so that one argument chooses the precision of a run.
 
     Args:
-        policy: As for `autocast`.
+        policy: As for `autocast`, such as "mixed_bfloat16", "mixed_float8" or "mixed_int8".
         level: As for `autocast`.
-        scaler: As for `with_loss_scale`. "auto" is dynamic where something runs in unscaled float16, and does
-            nothing otherwise.
+        scaler: As for `with_loss_scale`. "auto" is dynamic if something runs in float16 with no `scaling`, or if
+            the policy stores parameters in float16. Otherwise it scales nothing, as with bfloat16, float8, int8 and
+            both kinds of `scaling`; the optimizer still skips non-finite steps. For float16 weights under another
+            policy, pass "dynamic".
         allow: As for `autocast`.
         deny: As for `autocast`.
         enabled: With False nothing is narrowed or scaled, and finite steps equal plain float32 training bit for bit.
         recompute: As for `autocast`.
         overrides: As for `autocast`.
-        scaling: As for `autocast`.
+        scaling: As for `autocast`: None, "per_tensor" or "per_row".
         reduce_dtype: As for `autocast`.
 
     Returns:

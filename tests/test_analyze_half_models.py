@@ -124,8 +124,30 @@ def test_a_quantised_base(dtype, argnums, trained):
     report = ls.analyze(lambda model, x: model(x), Adapted(dtype), X, argnums=argnums)
     assert set(report.module_errors) == trained
     assert 0 < report.module_errors["adapter"] < 0.002
-    assert report.is_accurate or "base is itself rounded to float8" in report.advice
     assert report.is_accurate or "base" in trained
+
+
+def test_a_float8_base_whose_gradient_flushes_is_the_whole_verdict():
+    report = ls.analyze(lambda model, x: 1e-3 * model(x), Adapted("float8_e4m3fn"), X, policy="mixed_bfloat16")
+    assert report.advice.startswith("The gradient of base is itself rounded to float8: use argnums")
+    assert (report.is_accurate, report.suggested_deny) == (False, [])
+
+
+@pytest.mark.parametrize("qtype", ["int8", "nf4", jnp.float8_e4m3fn])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # qwix calls what Flax has deprecated
+def test_a_base_that_qwix_quantised(qtype):
+    qwix = pytest.importorskip("qwix", reason="it is in the bench extra")
+    rngs, types, x = nnx.Rngs(0), {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}, X.astype(jnp.bfloat16)
+    model = nnx.Sequential(nnx.Linear(16, 24, **types, rngs=rngs), jnp.tanh, nnx.Linear(24, 5, **types, rngs=rngs))
+    provider = qwix.LoraProvider(module_path=".*", rank=4, alpha=1.0, weight_qtype=qtype)
+    model = qwix.apply_lora_to_model(model, provider, x, rngs=rngs)
+
+    def loss_fn(model):
+        return jnp.mean((model(x) - X[:, :5]) ** 2)
+
+    report = ls.analyze(loss_fn, model, policy="mixed_bfloat16", argnums=nnx.DiffState(0, nnx.LoRAParam))
+    assert (report.is_accurate, 1e-3 < report.gradient_error < 0.05) == (True, True), report.advice
+    assert list(report.module_errors) == ["layers/0", "layers/2"]
 
 
 def test_integer_leaves_of_a_pytree_are_left_out():

@@ -64,11 +64,27 @@ HONOURED = {
         {"base": {**ON, "scale_loss": 8}, "AMP": {**ON, "scale_loss": 8}},
         {"level": "O2", "scaler": 8},
     ),
+    "int8": ({"AMP": {"dtype": "INT8"}}, {"policy": "mixed_int8", "scaler": None}),
+    "float16 per row": ({"AMP": {"scaling": "per_row"}}, {"scaling": "per_row", "scaler": None}),
+    "float8 per row": (
+        {"AMP": {"dtype": "fp8", "scaling": "per_row"}},
+        {"policy": "mixed_float8", "scaling": "per_row", "scaler": None},
+    ),
+    "int8 with a module in plain float16": (
+        {"AMP": {"dtype": "int8", "overrides": {"head": "mixed_float16"}}},
+        {"policy": "mixed_int8", "overrides": {"head": "mixed_float16"}, "scaler": "dynamic"},
+    ),
     "this library's keys": (
         {"AMP": {"dtype": "FP16", "overrides": {"head": "BF16"}, "scaling": "per_tensor", "reduce_dtype": "fp32"}},
         {"overrides": {"head": "bfloat16"}, "scaling": "per_tensor", "reduce_dtype": "float32"},
     ),
 }
+
+
+def test_a_loose_int8_is_not_taken_for_the_type_to_train_in():
+    with pytest.warns(UserWarning, match=r"Global\.dtype"):
+        amp = build_mixed_precision({"Global": {"use_amp": True, "dtype": "int8"}})
+    assert amp.policy == ls.get_policy("mixed_float16")
 
 
 @pytest.mark.parametrize("case", HONOURED)

@@ -87,6 +87,8 @@ def test_keep_that_matches_nothing_warns():
         ({}, ls.DynamicLossScale, "float16"),
         ({"scaler": 128}, ls.StaticLossScale, "float16"),
         ({"policy": "mixed_bfloat16"}, ls.NoOpLossScale, "bfloat16"),
+        ({"scaling": "per_row"}, ls.NoOpLossScale, "float16"),
+        ({"policy": "float16", "scaling": "per_row"}, ls.DynamicLossScale, "float16"),
         ({"policy": "float32"}, ls.NoOpLossScale, "float32"),
         ({"level": "O0"}, ls.NoOpLossScale, "float32"),
         ({"enabled": False, "scaler": 100}, ls.NoOpLossScale, "float32"),

@@ -26,7 +26,7 @@ _HALVES = (jnp.float16, jnp.bfloat16)
 
 
 class Place(NamedTuple):
-    """Where the innermost autocast is, in the function that it is tracing."""
+    """The settings of the innermost autocast, and the module or scope that it is tracing now."""
 
     settings: Settings
     region: Region
@@ -88,7 +88,8 @@ def half_precision(fn: Callable[..., Any] | None = None, *, otherwise: DTypeLike
     """Marks a function that must be traced in half precision, such as a fused attention kernel. Also a decorator.
 
     While an autocast traces it, its floating arrays arrive in the compute dtype, and its results go back to the
-    caller's types. A finite mask such as -1e9 stays finite. Python and NumPy scalars arrive as Python numbers.
+    caller's types. A kernel has no scales, so under `scaling` and the 8-bit policies they arrive in bfloat16.
+    A finite mask such as -1e9 stays finite. Python and NumPy floats arrive as Python numbers.
 
     Args:
         fn: A function of arrays, or of pytrees of them. Arrays that it closes over are not cast.
@@ -219,7 +220,7 @@ def inside_full_precision() -> bool:
 
 @contextlib.contextmanager
 def tracing_at(place: Place | None) -> Iterator[None]:
-    """Tells `half_precision` where it is. None is outside every autocast."""
+    """A context that tells `half_precision` which settings and module apply. None means that no autocast does."""
     dtype = place.settings.kernel_dtype_in(place.region) if place else None
     token = _place.set(place)
     try:
@@ -238,7 +239,7 @@ def module_scope(scope: scopes.ModuleScope) -> Iterator[None]:
 
 
 def _present_place() -> Place | None:
-    """The place of the innermost module call, and the scopes opened since."""
+    """The place of the innermost module call, extended by any `jax.named_scope` opened inside it."""
     place = _place.get()
     if place is None:
         return None

@@ -1,4 +1,4 @@
-"""A file's request for mixed precision as a bundle."""
+"""`build_mixed_precision`, which turns a config file's AMP settings into a `MixedPrecision` bundle."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -10,6 +10,9 @@ from lossscale.precision import MixedPrecision, mixed_precision
 
 def build_mixed_precision(amp_config: Mapping[str, Any] | None) -> MixedPrecision:
     """The bundle that `lossscale.mixed_precision` would give for an `AMP` section, or for a whole file.
+
+    In the section, `dtype` is float16, bfloat16, float8 or int8, and `scaling` is `per_tensor` or `per_row`. Unless
+    it sets a scale, only float16 with no `scaling` gets a loss scale.
 
     A file may also ask as PaddleOCR's do (`Global.use_amp`), as PLSC's do (an `FP16` section) or as PaddleDetection's
     do (`amp: true`). A key that seems to be about mixed precision and has no effect is named in a warning.

@@ -32,7 +32,7 @@ def _has_own_section(config: Mapping[Any, Any]) -> bool:
 
 
 def _signs(config: Mapping[Any, Any], has_paddle_section: bool) -> Iterator[tuple[str, str]]:
-    """The tool and the path of each key that gives the format away, the surest first."""
+    """Each key that marks the file as another tool's, as the tool's name and the key's path. The surest come first."""
     shown = {fields.fold(key): fields.shown(key) for key in config}
     yield from (("Accelerate", shown[name]) for name in _ACCELERATE_KEYS if name in shown)
     for key, section in config.items():

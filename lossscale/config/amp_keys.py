@@ -32,14 +32,14 @@ def _dtype_name(value: Any) -> str:
 
 
 def _compute_dtype(value: Any, path: str) -> str:
-    """What follows "mixed_" in the name of a policy. That prefix may be written too."""
+    """The type that a `dtype` key names, such as "bfloat16" for `bf16` or `mixed_bfloat16`."""
     name = _dtype_name(value).removeprefix("mixed_")
     try:
         get_policy(f"mixed_{name}")
     except ValueError as error:
         raise ConfigError(
-            f"{path}: unknown name {fields.describe(value)}. Write the type of a mixed policy, such as float16 or "
-            "bfloat16. For float32, write use_amp: false."
+            f"{path}: unknown name {fields.describe(value)}. Write the type of a mixed policy, such as float16, "
+            "bfloat16, float8 or int8. For float32, write use_amp: false."
         ) from error
     return name
 
@@ -105,3 +105,11 @@ def parsed_or_none(setting: str, value: Any) -> Any:
         return KEYS[setting].parse(value, setting)
     except ConfigError:
         return None
+
+
+def is_setting(word: str, value: Any) -> bool:
+    """Whether one of `COMMON_WORDS`, outside an AMP section, is about mixed precision.
+
+    `dtype: int8` is not, because Paddle's files use it for a quantised export.
+    """
+    return parsed_or_none(word, value) not in (None, "int8")

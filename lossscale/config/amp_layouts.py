@@ -87,7 +87,7 @@ def _read_loose_keys(parent: Section, prefix: str) -> Request:
         if setting == "use_amp":  # one switch is on, and the others may be about inference
             return bool(fields.as_switch(value))
         if fields.fold(key) in COMMON_WORDS:
-            return amp_keys.parsed_or_none(fields.fold(key), value) is not None
+            return amp_keys.is_setting(fields.fold(key), value)
         return setting is not None
 
     entries = [(prefix, key, value) for key, value in parent.items() if is_ours(key, value)]

@@ -1,4 +1,4 @@
-"""`analyze`: one batch, measured in both passes."""
+"""`analyze`, which compares one batch's loss and gradient under autocast with float32's."""
 
 import dataclasses
 import math
@@ -9,21 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from lossscale._util import paths
 from lossscale._util.checks import check_callable, is_real_scalar
 from lossscale._util.trees import PyTree, has_tracer
-from lossscale.casting.policy import Float8Policy, Policy
+from lossscale.casting.policy import Policy
 from lossscale.casting.selectors import Overrides, Selectors
 from lossscale.casting.settings import Settings
 from lossscale.diagnostics._measure.programs import Subject, computed_types
 from lossscale.diagnostics._measure.replay import Site
 from lossscale.diagnostics._measure.stacks import stacked_axes
+from lossscale.diagnostics._measure.summaries import extremes, is_eight_bit, narrowness
 from lossscale.diagnostics._measure.survey import Origin, Survey
 from lossscale.diagnostics._measure.yardstick import Yardstick
 from lossscale.diagnostics._search import remedies
 from lossscale.diagnostics._search.distortion import find_distortion
 from lossscale.diagnostics.comparison import Tolerance, default_tolerance
 from lossscale.diagnostics.distortion import Distortion
-from lossscale.diagnostics.report import Cause, Findings, NonFinite, Phase, Report, listed
+from lossscale.diagnostics.report import (
+    Cause,
+    Findings,
+    NonFinite,
+    Phase,
+    Report,
+    listed,
+    on_float8_weights,
+    short_name,
+)
 from lossscale.finite import all_finite, nonfinite_paths
 from lossscale.scalers import DEFAULT_INIT_SCALE, scale_setting
 from lossscale.state import get_scaler, on_host
@@ -44,7 +55,7 @@ def analyze(
     tolerance: float | None = None,
     argnums: Any = 0,
 ) -> Report:
-    """Runs one batch under autocast and in float32, and reports what half precision does to the loss and gradient.
+    """Runs one batch under autocast and in float32, and reports what the narrow types do to the loss and gradient.
 
     The float32 run also widens half-precision weights and the model's own casts, so the report covers those too.
     Where the two differ by more than `tolerance` it searches for the places at fault, and prints its progress if
@@ -55,7 +66,8 @@ def analyze(
         params: Its first argument, usually the parameters: a pytree, or an NNX or Equinox module.
         *args: The other arguments, such as one batch.
         policy: As for `autocast`.
-        loss_scale: The scale to judge the backward pass at: a number, or whatever `get_scaler` takes.
+        loss_scale: The scale to judge the backward pass at: a number, or whatever `get_scaler` takes. Where the
+            matmuls scale their own operands it has no effect, unless some weights are float16.
         level: As for `autocast`.
         allow: As for `autocast`.
         deny: As for `autocast`.
@@ -63,7 +75,7 @@ def analyze(
         scaling: As for `autocast`.
         reduce_dtype: As for `autocast`.
         tolerance: The relative error of the loss and of the gradient that counts as ordinary rounding. By default
-            these are 0.5% and 5% for float16, 2% and 15% for bfloat16, and 5% and 50% for float8.
+            these are 0.5% and 5% for float16, 2% and 15% for bfloat16, and 5% and 50% for 8 bits.
         argnums: The arguments of `loss_fn` to differentiate, as for `value_and_grad`: an int, an `nnx.DiffState` or
             a sequence of them. Integer arrays are left out.
 
@@ -95,54 +107,73 @@ def analyze_call(
     if not is_real_scalar(loss_scale) and not isinstance(loss_scale, bool | str | None):
         loss_scale = on_host(get_scaler(loss_scale).loss_scale).min()
     scale = scale_setting("loss_scale", loss_scale)
-    scale = 1.0 if settings.scales_each_tensor else scale  # each tensor's own scale cancels it
     given = None if tolerance is None else Tolerance.of(tolerance)
     return _Analysis(Subject.of(fn, args, argnums, settings), scale, given).report()
 
 
 class _Analysis:
-    """One subject's real run and float32 run, and the steps from them to a report.
+    """Runs a loss function under autocast and in float32, and builds the report from the two runs.
 
     Attributes:
-        forward: The survey of the real forward pass, widened so that one overflow does not hide the next.
+        forward: Statistics of the forward pass, replayed in float32 so that one overflow does not hide the next.
         backward: The same for the backward pass.
-        own_types: The narrow types that the model itself rounds to, with or without autocast.
+        written_types: The narrow types that the model itself rounds to.
+        own_types: The `written_types` that are still in the program after autocast.
+        eight_bit: The 8-bit type of the matmuls' operands, or "" if autocast put none in 8 bits.
+        needs_scale: Some gradients are float16 with no scale of their own, so training needs a loss scale.
     """
 
     def __init__(self, subject: Subject, scale: float, tolerance: Tolerance | None) -> None:
-        self.settings, self.scale = subject.settings, scale
+        self.settings = subject.settings
         self.loss_program = subject.loss_program(quiet=not self.settings.narrows)
         self.gradient_program = subject.gradient_program(locate=True)
         self.subject, written = subject.trace_as_written()
-        self.own_types = computed_types(written) & computed_types(self.loss_program)
-        tolerance = tolerance or default_tolerance(self.settings, self.own_types)
+        self.written_types = computed_types(written)
+        self.own_types = self.written_types & computed_types(self.loss_program)
+        if self.settings.narrows and not self.settings.needs_loss_scale:  # autocast then widens the model's float16
+            self.own_types -= {np.dtype(np.float16)}
+        arguments = subject.by_path([subject.args[position] for position in subject.positions])
+        self.parameters = {path: x for path, x in arguments.items() if path in self.gradient_program.paths}
+        self.float16_paths = [path for path, x in self.parameters.items() if x.dtype == np.float16]
+        has_float16 = bool(self.float16_paths) or np.dtype(np.float16) in self.own_types
+        self.needs_scale = self.settings.needs_loss_scale or has_float16
+        # An operand's own scale cancels the loss scale, which then matters only to the gradients of float16 weights.
+        operand_scale = 1.0 if self.settings.scales_each_tensor else scale
+        self.scale = scale if self.needs_scale else operand_scale
 
         self.forward = Survey.of_loss(self.loss_program, widened=True)
-        self.backward = Survey.of_gradient(self.gradient_program, scale, widened=True)
-        outcome = self.gradient_program.run(scale)
-        arguments = subject.by_path([subject.args[position] for position in subject.positions])
-        self.parameters = {path: x for path, x in arguments.items() if path in outcome.grads}
+        formats = remedies.eight_bit_formats(self.settings)
+        self.eight_bit = next((x.dtype for x in self.forward.tallies.values() if x.dtype.startswith(formats)), "")
+        types = {*self.settings.compute_dtypes, *self.own_types, jnp.dtype(self.eight_bit or "float32")}
+        self.backward = Survey.of_gradient(self.gradient_program, operand_scale, widened=True)
         self.reference, program = self.subject.in_float32(written)
-        self.yardstick = Yardstick(program, tolerance, stacked_axes(written, self.parameters))
-        self.errors = self.yardstick.measure(outcome)
+        self.yardstick = Yardstick(
+            program, tolerance or default_tolerance(types), stacked_axes(written, self.parameters)
+        )
+        self.errors = self.yardstick.measure(self.gradient_program.run(self.scale))
 
     def report(self) -> Report:
         settings, modules = self.settings, set(self.forward.tallies)
-        suggested_scale = 1.0 if settings.scales_each_tensor else remedies.suggest_scale(self.backward.tallies.values())
+        suggested_scale = self._suggested_scale()
         found = self._forward_finding() or self._backward_finding()
         fails_in_float32 = found is not None and found.cause in ("input", "float32")
         denied: list[str] | None = []
         if self.forward.overflows or (found and found.phase == "forward" and found.cause == "rounding"):
             denied = remedies.suggest_deny(self.subject, self.forward, fails_in_float32=fails_in_float32)
         findings, distortion = Findings(), None
-        if denied is not None and not fails_in_float32:
+        if not found and self._is_only_float8_weights():
+            findings = Findings(float8_weights=self._float8_paths())
+        elif denied is not None and not fails_in_float32:
             findings, distortion = self._search(denied, suggested_scale)
+        elif not fails_in_float32:
+            findings = Findings(alternative=remedies.find_alternative(self.subject, self.yardstick, suggested_scale))
 
         own = min(self.own_types, key=lambda dtype: jnp.finfo(dtype).nmant, default=None)
         dtype = own if own and own.itemsize == 2 and not settings.narrows else settings.policy.compute_dtype
         added = remedies.condensed([*(denied or ()), *findings.to_deny], modules)
+        culprits = remedies.condensed([*findings.culprits], modules)
         return Report.of(
-            dtype=dtype.name,
+            dtype=self._gradient_dtype(dtype.name),
             loss_scale=self.scale,
             forward=self.forward.tallies,
             backward=self.backward.tallies,
@@ -151,19 +182,44 @@ class _Analysis:
             distortion=distortion,
             suggested_scale=suggested_scale,
             suggested_deny=[*settings.lists.deny, *added],
-            _findings=dataclasses.replace(findings, culprits=remedies.condensed([*findings.culprits], modules)),
-            _precision="float8" if isinstance(settings.policy, Float8Policy) else dtype.name,
-            _scales_each_tensor=settings.scales_each_tensor,
+            _findings=dataclasses.replace(findings, culprits=culprits, precision=self._precision_in(culprits)),
+            _precision=short_name(self.eight_bit) or dtype.name,
+            _scales_each_tensor=settings.scales_each_tensor and bool(self.eight_bit or settings.scaling),
             _deny_repairs=bool(denied),
             _own_precision=own.name if own else "",
-            _caveats=tuple(self._caveats(found)),
+            _has_float16_weights=bool(self.float16_paths),
+            _caveats=tuple(self._caveats(found, findings)),
         )
 
+    def _suggested_scale(self) -> float:
+        tallies = () if self.settings.scales_each_tensor else self.backward.tallies.values()
+        sizes = [tally.largest for tally in tallies if tally.dtype == "float16"]
+        sizes += [extremes(self.yardstick.exact.grads[path]).largest for path in self.float16_paths]
+        return remedies.suggest_scale(max(sizes, default=0))
+
+    def _float8_paths(self) -> list[str]:
+        return [path for path, x in self.parameters.items() if is_eight_bit(x.dtype)]
+
+    def _is_only_float8_weights(self) -> bool:
+        """Whether the run is beyond tolerance only in the gradients of float8 weights, which JAX rounds to float8."""
+        return self.errors.excess > 1 >= self.errors.without(self._float8_paths()).excess
+
+    def _gradient_dtype(self, default: str) -> str:
+        """The type whose gradients are plotted: float16 if a loss scale moves them, and otherwise any 8-bit one."""
+        if self.needs_scale and not self.settings.scales_each_tensor:
+            return "float16"
+        types = (tally.dtype for tally in self.backward.tallies.values())
+        return next(filter(is_eight_bit, types), default) if self.eight_bit else default
+
+    def _precision_in(self, selectors: Sequence[str]) -> str:
+        """The name of the narrowest type in these modules. It is empty if the selectors are all lines."""
+        tallies = self.forward.tallies
+        types = [tallies[path].dtype for path in tallies if any(paths.covers(x, path) for x in selectors)]
+        return short_name(max(filter(narrowness, types), key=narrowness, default=""))
+
     def _search(self, denied: list[str], suggested_scale: float) -> tuple[Findings, Distortion | None]:
-        """What is still wrong with `denied` in float32, and what cures it."""
-        subject, yardstick, errors = self.subject, self.yardstick, self.errors
-        has_own_float16 = np.dtype(np.float16) in self.own_types and not self.settings.scales_each_tensor
-        needs_scale = self.settings.needs_loss_scale or has_own_float16
+        """Measures what is still wrong once the `denied` places run in float32, and searches for a cure."""
+        subject, yardstick, errors, needs_scale = self.subject, self.yardstick, self.errors, self.needs_scale
         training_scale = DEFAULT_INIT_SCALE if self.scale == 1 and needs_scale else self.scale
         distortion = find_distortion(self.reference, self.loss_program, yardstick, training_scale)
         scale = suggested_scale if errors.excess > 1 and needs_scale else self.scale
@@ -202,20 +258,16 @@ class _Analysis:
         params = args.pop(self.subject.positions[0])
         return _finding(phase, "input", origin.site, tuple(nonfinite_paths({"args": args, "params": params})))
 
-    def _caveats(self, found: NonFinite | None) -> Iterator[str]:
+    def _caveats(self, found: NonFinite | None, findings: Findings) -> Iterator[str]:
         if kernels := list(dict.fromkeys(site.primitive for site in self.yardstick.left_narrow)):
             yield f"The float32 run could not widen {listed(kernels)}, so the rounding in there is not measured."
-        if found and found.cause == "float32" and np.dtype(np.float16) in self.own_types:
+        if found and found.cause == "float32" and np.dtype(np.float16) in self.written_types:
             yield (
                 "Also check the constants that the model writes in float16, which that run cannot widen: an epsilon "
                 "of 1e-8 is zero there, and a mask of -1e9 is -inf."
             )
-        in_float8 = [path or "the parameter" for path, x in self.parameters.items() if x.dtype.itemsize == 1]
-        if in_float8 and self.errors.excess > 1:
-            yield (
-                f"The gradient of {listed(in_float8)} is itself rounded to float8: "
-                "use argnums to leave frozen weights out."
-            )
+        if self._float8_paths() and self.errors.excess > 1 and not findings.float8_weights:
+            yield on_float8_weights(self._float8_paths())
 
 
 def _finding(phase: Phase, cause: Cause, site: Site | None, inputs: tuple[str, ...] = ()) -> NonFinite:

@@ -1,4 +1,4 @@
-"""How far a half-precision run is from the float32 one, and whether that is too far."""
+"""The errors of a narrowed run relative to float32, and their tolerances."""
 
 import collections
 import dataclasses
@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from lossscale._util.checks import real_setting
-from lossscale.casting.policy import Float8Policy
-from lossscale.casting.settings import Settings
 
 # One parameter's gradient may be this many times a given tolerance off, up to a limit.
 _PARAMETER_FACTOR = 4
@@ -37,12 +35,11 @@ class Tolerance(NamedTuple):
         return cls(number, number, parameter, is_default=False)
 
 
-def default_tolerance(settings: Settings, own_types: Collection[np.dtype]) -> Tolerance:
-    """Those of the coarsest type, in the settings or the model. They lie above the errors of sound models."""
-    policies = [settings.policy, *(policy for _, policy in settings.lists.overrides)]
-    if any(isinstance(policy, Float8Policy) for policy in policies) or any(x.itemsize == 1 for x in own_types):
+def default_tolerance(types: Collection[np.dtype]) -> Tolerance:
+    """The tolerance for the least precise of these types, which lies above the errors of sound models."""
+    if any(dtype.itemsize == 1 for dtype in types):
         return Tolerance(loss=0.05, gradient=0.5, parameter=0.7)
-    if jnp.dtype(jnp.bfloat16) in {*settings.compute_dtypes, *own_types}:
+    if jnp.dtype(jnp.bfloat16) in types:
         return Tolerance(loss=0.02, gradient=0.15, parameter=0.3)
     return Tolerance(loss=0.005, gradient=0.05, parameter=0.2)
 
@@ -52,7 +49,7 @@ class Distance(NamedTuple):
 
     Attributes:
         difference: The L2 norm of their difference.
-        norm: That of the exact array's finite values.
+        norm: The L2 norm of the exact array's finite values.
         changed: How many values differ.
         is_whole: The exact array holds only whole numbers, in the range where float32 has them all.
     """
@@ -87,11 +84,11 @@ class Change(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Errors:
-    """One run against float32's.
+    """The errors of one run, relative to the float32 run.
 
     Attributes:
         judged_loss: The loss's error, relative to the terms that cancel in it if those are larger than the loss.
-        parameters: Each parameter's gradient, except those that are zero in truth.
+        parameters: The error of each parameter's gradient. Those that would be zero in exact arithmetic are left out.
         layers: The same for each layer of a stacked parameter, with a name such as "blocks/kernel[3]".
     """
 
@@ -103,6 +100,15 @@ class Errors:
     aux: dict[str, Change]
     layers: Sequence[tuple[str, Distance]] = ()
 
+    def without(self, paths: Collection[str]) -> "Errors":
+        """The errors if these parameters were not differentiated."""
+        if not paths:
+            return self
+        parameters = {path: apart for path, apart in self.parameters.items() if path not in paths}
+        layers = [(name, apart) for name, apart in self.layers if name.rpartition("[")[0] not in paths]
+        gradient = joint_error(parameters.values())
+        return dataclasses.replace(self, gradient=gradient, parameters=parameters, layers=layers)
+
     @property
     def excess(self) -> float:
         """The largest error as a multiple of its tolerance."""
@@ -110,7 +116,7 @@ class Errors:
 
     @property
     def worst(self) -> str:
-        """That error in words."""
+        """The error that is furthest beyond its tolerance, as text such as "the loss is 3% off"."""
         excesses = self._excesses()
         return max(excesses, key=excesses.__getitem__)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from lossscale.casting._trace.scopes import Selector
-from lossscale.diagnostics._measure.summaries import EXPONENTS, Limits, Tally
+from lossscale.diagnostics._measure.summaries import EXPONENTS, Limits, Tally, is_eight_bit, narrowness
 from lossscale.diagnostics._show import plots, tables
 from lossscale.diagnostics.comparison import Change, Errors, describe_change, percent
 from lossscale.diagnostics.distortion import Distortion
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Phase = Literal["forward", "backward"]
 Cause = Literal["overflow", "input", "float32", "rounding"]
+
+PER_ROW = "scaling='per_row'"
 
 _LISTED_CHANGES = 3
 # The share of flushed gradient values from which the advice mentions underflow.
@@ -52,8 +54,8 @@ class ValueRange(NamedTuple):
     """One module's values in one pass. Gradients are counted at the report's loss scale.
 
     Attributes:
-        dtype: The half-precision type of the values counted, or "float32" if the module has none.
-        largest: The largest finite magnitude, as float32 computes it.
+        dtype: The narrowest type in the module, whose values are the ones counted, or "float32" if it has none.
+        largest: The largest finite magnitude before rounding. For a scaled operand, that is after scaling.
         flushed: The share of non-zero values that round to zero. `subnormal` and `overflowed` are alike.
     """
 
@@ -66,7 +68,7 @@ class ValueRange(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    """What is left once the forward pass is finite and the scale is the suggested one.
+    """What the search for remedies found, with overflows denied and the loss scale at its suggested value.
 
     Attributes:
         damage: The largest error in words, if it is beyond tolerance.
@@ -74,6 +76,8 @@ class Findings:
         is_cured: With those denied, the run is within tolerance.
         alternative: Other settings that are within tolerance with no place denied.
         is_models_own: The damage is there with no autocast. The culprits are then places for the user to edit.
+        precision: The types that the culprits run in, such as "bfloat16" for the last layer of a float8 model.
+        float8_weights: The float8 parameters, if only their own gradients are beyond tolerance.
     """
 
     damage: str = ""
@@ -81,6 +85,8 @@ class Findings:
     is_cured: bool = False
     alternative: str = ""
     is_models_own: bool = False
+    precision: str = ""
+    float8_weights: Sequence[str] = ()
 
     @property
     def to_deny(self) -> Sequence[str]:
@@ -116,14 +122,15 @@ class Report:
     module_errors: dict[str, float]
     changed_aux: dict[str, Change]
     distortion: Distortion | None
-    _dtype: str
-    _precision: str  # the name for the reader: float8 where that is used, although `_dtype` is then bfloat16
+    _dtype: str  # that of the gradients in `_histogram`
+    _precision: str  # the name for the reader, such as "float8"
     _histogram: np.ndarray
     _errors: Errors
     _findings: Findings
     _deny_repairs: bool
     _scales_each_tensor: bool
     _own_precision: str = ""  # the coarsest type that the model itself rounds to
+    _has_float16_weights: bool = False
     _caveats: Sequence[str] = ()
 
     @classmethod
@@ -132,22 +139,23 @@ class Report:
     ) -> "Report":
         order = {path: index for index, path in enumerate(forward)}
         by_module = sorted(errors.by_module().items(), key=lambda item: order.get(item[0], len(order)))
+        histograms = (tally.histogram for tally in backward.values() if narrowness(tally.dtype) == narrowness(dtype))
         return cls(
             forward=_ranges(forward, 1),
-            backward=_ranges(backward, rest["loss_scale"]),
+            backward=_ranges(backward, 1 if rest["_scales_each_tensor"] else rest["loss_scale"]),
             loss_error=errors.loss,
             gradient_error=errors.gradient,
             module_errors=dict(by_module),
             changed_aux=errors.aux,
             _dtype=dtype,
-            _histogram=sum((tally.histogram for tally in backward.values()), np.zeros(len(EXPONENTS))),
+            _histogram=sum(histograms, np.zeros(len(EXPONENTS))),
             _errors=errors,
             **rest,
         )
 
     @property
     def advice(self) -> str:
-        """The verdict in one sentence: what went wrong, and what to do. Any caveat follows it."""
+        """The verdict: what went wrong, and what to do. Any caveat follows it."""
         return " ".join([_advise(self), *self._caveats])
 
     @property
@@ -161,7 +169,7 @@ class Report:
         return float(self._histogram[flushed].sum() / max(self._histogram.sum(), 1))
 
     def plot(self) -> "Figure":
-        """Draws the gradients' exponents against half precision's range, before and after scaling.
+        """Draws the gradients' exponents against their type's range, before and after scaling.
 
         It shows the scale that was analysed or, if that is 1, the suggested one.
 
@@ -169,6 +177,7 @@ class Report:
             A matplotlib figure.
         """
         scale = self.suggested_scale if self.loss_scale == 1 else self.loss_scale
+        scale = 1.0 if self._scales_each_tensor else scale
         return plots.exponents(self._histogram, self._dtype, {x: self._flushed_share(x) for x in (1.0, scale)})
 
     def plot_errors(self) -> "Figure":
@@ -207,7 +216,9 @@ class Report:
 def _ranges(tallies: Mapping[str, Tally], scale: float) -> dict[str, ValueRange]:
     return {
         path: ValueRange(
-            tally.dtype, tally.largest * scale, *map(tally.share, (tally.flushed, tally.subnormal, tally.overflowed))
+            tally.dtype,
+            tally.largest * (1 if is_eight_bit(tally.dtype) else scale),
+            *map(tally.share, (tally.flushed, tally.subnormal, tally.overflowed)),
         )
         for path, tally in tallies.items()
     }
@@ -223,8 +234,13 @@ def _advise(report: Report) -> str:
             f"moves a gradient by {percent(rule.error)}: use scaling='per_tensor' or bfloat16, which need no loss "
             "scale, or move that step into the optimizer."
         )
+    if report._findings.float8_weights:
+        return f"{on_float8_weights(report._findings.float8_weights)} All else is within tolerance of float32."
     if report._findings.is_models_own:
         return _on_own_types(report)
+    if report._findings.alternative == PER_ROW and (flushing := _flushing(report)):
+        deny = f"; or {_deny(report)}" * bool(report._findings.culprits and report._findings.is_cured)
+        return f"{flushing}, and {report._findings.damage}: use {PER_ROW}, which is within tolerance of float32{deny}."
     if report._findings.culprits:
         return _on_culprits(report)
     return _on_accurate(report) if report.is_accurate else _on_inaccurate(report)
@@ -267,10 +283,17 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED_PLACES]) + " and more" * (len(names) > _NAMED_PLACES)
 
 
+def on_float8_weights(paths: Sequence[str]) -> str:
+    names = listed([path or "the parameter" for path in paths])
+    return f"The gradient of {names} is itself rounded to float8: use argnums to leave frozen weights out."
+
+
 def _on_own_types(report: Report) -> str:
     findings = report._findings
     where = f" in {listed(findings.culprits)}" if findings.culprits else ""
-    remedy = "write that part in float32" if findings.culprits else "write it in float32, and let autocast narrow it"
+    remedy = "write it in float32, and let autocast narrow it"
+    if findings.culprits:
+        remedy = "write that part in float32, and deny it if you use autocast"
     return (
         f"Because of the model's own {report._own_precision}{where}, {findings.damage} even without autocast: {remedy}."
     )
@@ -281,12 +304,15 @@ def _on_culprits(report: Report) -> str:
     places = listed(findings.culprits)
     damage = findings.damage or "sums that float32 gives exactly are rounded"
     left = "" if findings.is_cured else ", which leaves only rounding that is spread over the model"
-    return f"Because of {report._precision} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."
+    precision = findings.precision or report._precision
+    return f"Because of {precision} in {places}, {damage}: {_deny(report)}{left}{_or_else(report)}."
 
 
 def _on_accurate(report: Report) -> str:
-    if report._scales_each_tensor:
-        how = "train with no loss scale, since each tensor has a scale of its own"
+    if report._has_float16_weights:
+        how = f"train from scale {readable(report.suggested_scale)}, since float16 weights need a loss scale"
+    elif report._scales_each_tensor:
+        how = "train with no loss scale, since the matmuls scale their own operands"
     else:
         how = f"train from scale {readable(report.suggested_scale)}" if report._dtype == "float16" else "train as is"
     return f"Nothing is non-finite, and {report._precision} is within tolerance of float32: {how}."
@@ -315,6 +341,23 @@ def _underflow(report: Report) -> str:
     return (
         f"Underflow in the backward pass, first {_place_of(path)}, where {values.flushed:.0%} of values flush to zero"
     )
+
+
+def _flushing(report: Report) -> str:
+    """Names the first module where per-tensor scaling flushes many values to zero, if there is one."""
+    ranges = [*report.forward.items(), *report.backward.items()]
+    ranges = [item for item in ranges if report._scales_each_tensor or is_eight_bit(item[1].dtype)]
+    worst = max((values.flushed for _, values in ranges), default=0)
+    if worst < _NOTABLE_SHARE:
+        return ""
+    path, values = next(item for item in ranges if item[1].flushed >= worst / 4)
+    share = f"{values.flushed:.0%} of the {short_name(values.dtype)} values"
+    return f"One scale for each tensor flushes {share} {_place_of(path)}"
+
+
+def short_name(dtype: str) -> str:
+    """A type's name without its variant: "float8" for "float8_e4m3fn"."""
+    return dtype.partition("_")[0]
 
 
 def _deny(report: Report) -> str:

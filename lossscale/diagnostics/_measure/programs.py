@@ -41,6 +41,11 @@ class GradientProgram(NamedTuple):
     structure: Any
     widened: bool
 
+    @property
+    def paths(self) -> set[str]:
+        """The paths of the parameters that get a gradient."""
+        return set(self.outcome_of(self.jaxpr.out_avals).grads)
+
     def outcome_of(self, results: Sequence[Any]) -> Outcome:
         return self.structure.unflatten(results)
 
@@ -78,7 +83,7 @@ class Subject:
 
     @property
     def positions(self) -> list[int]:
-        """Those of the differentiated arguments. `value_and_grad` has checked them once a gradient is traced."""
+        """The positions of the differentiated arguments. They are checked when a gradient is first traced."""
         return [int(getattr(spec, "argnum", spec)) % len(self.args) for spec in self.argnums]
 
     def changed(self, **settings: Any) -> "Subject":
@@ -94,7 +99,10 @@ class Subject:
         return dataclasses.replace(self.changed(level="O0"), autocasts=False)
 
     def trace_as_written(self) -> tuple["Subject", Any]:
-        """The subject with the first `kernel_dtype` that lets it run with no autocast, and that run's loss program."""
+        """Traces the loss with no autocast, trying bfloat16 and float16 for `half_precision` kernels if it fails.
+
+        Returns the subject with the `kernel_dtype` that worked, and the traced program.
+        """
         errors = []
         for dtype in (None, np.dtype(jnp.bfloat16), np.dtype(jnp.float16)):
             subject = dataclasses.replace(self, kernel_dtype=dtype)
@@ -105,7 +113,7 @@ class Subject:
         raise errors[0]
 
     def in_float32(self, written: Any) -> tuple["Subject", GradientProgram]:
-        """The reference and its gradient program, given the loss program of the subject as written.
+        """The float32 reference and its gradient program. `written` is the loss program with no autocast.
 
         The replay widens every value, but a constant such as 0.1 is rounded already when it is traced. So where the
         model allows it, the trace gets float32 arguments too.
@@ -148,7 +156,7 @@ class Subject:
         return arrays
 
     def _without_integers(self, spec: Any) -> Any:
-        """NNX would differentiate an integer `Param` too, such as the base of a quantised model, and fail."""
+        """Leaves integer `Param`s, such as a quantised base, out of an NNX filter. NNX would fail on them."""
         position = getattr(spec, "argnum", spec)
         is_valid = isinstance(position, int) and -len(self.args) <= position < len(self.args)
         if not is_valid or not nnx_graph.nodes_in(self.args[position]):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 
 class Observation(NamedTuple):
-    """One call of an observer, put off until its array is concrete.
+    """The arguments of one call of an observer, kept until the `shard_map` has run and the array is concrete.
 
     Attributes:
         constant: The array, if it was concrete already. Otherwise it is among the `shard_map`'s results.
@@ -28,7 +28,7 @@ Body = Callable[[Callable[..., Any], list[tuple[Any, Any]]], Sequence[tuple[Any,
 def replay_shard_map(
     equation: Any, inputs: Sequence[tuple[Any, Any]], body: Body, observe: Callable[..., Any] | None
 ) -> list[tuple[Any, Any]]:
-    """Runs the body once with every floating value as a result, its shards stacked, and then observes those."""
+    """Runs the body once with every intermediate array as an extra result, and then observes those arrays."""
     observations: list[Observation] = []
     result_notes: list[int] = []
 
@@ -37,7 +37,7 @@ def replay_shard_map(
 
         def put_off(site: Any, dtype: Any, array: Any, operands: Sequence[int]) -> int:
             position, is_traced = len(inputs) + len(observations), isinstance(array, jax.core.Tracer)
-            if observe and is_traced and dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+            if observe and is_traced and dtype is not None and jnp.issubdtype(dtype, jnp.number):
                 values[position] = array[None]
             observations.append(Observation(site, dtype, None if is_traced else array, operands))
             return position

@@ -1,4 +1,4 @@
-"""The few numbers that are taken from an array on its device."""
+"""Statistics of an array, computed on its device: extremes, error norms, underflow counts and a histogram."""
 
 import dataclasses
 import functools
@@ -150,14 +150,25 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, dtype: Any, scale: float = 1.0) -> "Limits":
         """The limits for values that will be multiplied by `scale`."""
+        if np.dtype(dtype) == np.int8:
+            return cls(0.5 / scale, 0.5 / scale, 127.5 / scale)
         info = jnp.finfo(dtype)
-        overflow = (float(info.max) + 2.0**info.maxexp) / 2
+        overflow = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)  # half a step beyond the largest
         return cls(float(info.smallest_subnormal) / 2 / scale, float(info.tiny) / scale, overflow / scale)
+
+
+def is_eight_bit(dtype: Any) -> bool:
+    return jnp.dtype(dtype).itemsize == 1
+
+
+def narrowness(dtype: Any) -> int:
+    """Ranks types by how little range they have: float32, bfloat16, float16, and then all 8-bit types."""
+    return 3 if is_eight_bit(dtype) else {"bfloat16": 1, "float16": 2}.get(jnp.dtype(dtype).name, 0)
 
 
 @dataclasses.dataclass
 class Tally:
-    """Counts over the values of one module in one pass. Only those held in half precision are counted."""
+    """Counts over the values of one module in one pass. Only those in the type with the least range are counted."""
 
     dtype: str = "float32"
     largest: float = 0.0
@@ -174,18 +185,22 @@ class Tally:
         if self.dtype == "float32":
             self.largest = max(self.largest, largest)
 
-    def add_half(self, array: Any, dtype: Any, largest: float, limits: Limits) -> Exactness:
-        self.largest = max(self.largest, largest) if self.dtype != "float32" else largest
-        self.dtype = dtype.name
+    def add_narrow(self, array: Any, dtype: Any, limits: Limits, largest: float) -> Exactness:
+        """Counts float32 values that are about to be rounded to `dtype`."""
         bounds = np.minimum(limits, np.finfo(np.float32).max).astype(np.float32)
         stride = array.size // _HISTOGRAM_SAMPLE + 1
-        counts, histogram = jax.device_get(_census(_padded(array), bounds, stride, jnp.finfo(dtype).nmant))
+        mantissa_bits = 7 if dtype == np.int8 else jnp.finfo(dtype).nmant
+        counts, histogram = jax.device_get(_census(_padded(array), bounds, stride, mantissa_bits))
         nonzero, flushed, subnormal, overflowed, off_grid, rounded = counts.tolist()
-        self.nonzero += nonzero
-        self.flushed += flushed
-        self.subnormal += subnormal
-        self.overflowed += overflowed
-        self.histogram += histogram * (nonzero / max(histogram.sum(), 1))
+        if narrowness(dtype) > narrowness(self.dtype):
+            vars(self).update(vars(Tally(dtype.name)))
+        if narrowness(dtype) == narrowness(self.dtype):
+            self.dtype, self.largest = dtype.name, max(self.largest, largest)
+            self.nonzero += nonzero
+            self.flushed += flushed
+            self.subnormal += subnormal
+            self.overflowed += overflowed
+            self.histogram += histogram * (nonzero / max(histogram.sum(), 1))
         return Exactness(not off_grid, bool(rounded))
 
 

@@ -1,4 +1,4 @@
-"""One replay of a program: where its non-finite results began, and how its values fit half precision."""
+"""One replay of a program: where its non-finite results began, and how its values fit their narrow types."""
 
 import collections
 import dataclasses
@@ -17,7 +17,7 @@ from lossscale.diagnostics._measure.summaries import Exactness, Extremes, Limits
 
 
 class Suspicion(enum.IntEnum):
-    """Where non-finite values meet, the lowest takes the blame."""
+    """How likely a non-finite value is to be the fault. Of several that reach one operation, the lowest is blamed."""
 
     FAULT = 0
     MAYBE_MASK = 1  # only -inf, computed or given
@@ -45,14 +45,18 @@ class _Note(NamedTuple):
     nan: bool = False
     origin: Origin | None = None
     exactness: Exactness | None = None  # known for values that are narrower than float32
+    array: Any = None
+    unrounded: Any = None  # what it was before it was rounded to whole numbers, and perhaps clipped
 
 
 @dataclasses.dataclass
 class Survey:
-    """What one replay shows. A non-finite value counts if it reaches a result, so a mask or an unused branch does not.
+    """The statistics of one replay of a program.
+
+    A non-finite value counts only if it reaches a result, so a mask or an unused branch does not.
 
     Attributes:
-        tallies: By module path. Of a gradient program, only the values that the scale multiplies.
+        tallies: The counts for each module path. In a gradient program, only the backward pass is counted.
         overflows: Where values first become too large for half precision, in order.
         narrowed: Where the forward pass makes values narrower than float32, or multiplies such values.
         rounded_sums: The matmuls that float32 computes exactly, such as those of counts, and half precision rounds.
@@ -87,28 +91,43 @@ class Survey:
     def _observe(self, site: Site | None, dtype: Any, array: Any, operands: Sequence[_Note]) -> _Note:
         self._order += 1
         scaled = any(note.scaled for note in operands)
+        is_counted = self.widened and scaled == (self.scale is not None)
         if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
-            return _Note()
+            return self._observe_integers(site, dtype, operands) if site and is_counted else _Note()
         only_copies = site is None or site.primitive in primitives.COPIES
         overflows = is_half(dtype) and any(note.overflows for note in operands)
         if operands and only_copies and not any(note.origin for note in operands):
             return _Note(scaled, overflows, exactness=operands[0].exactness)
         found, note = extremes(array), _Note(scaled, overflows)
-        if self.widened and site is not None and not only_copies and scaled == (self.scale is not None):
+        if is_counted and site is not None and not only_copies:
             note = self._tally(site, dtype, array, found, note)
             if self.scale is None:
                 self._note_rounding(site, dtype, note, operands)
         origin = None if found.finite else self._origin(site, array, found, operands, scaled)
-        return note._replace(nan=found.nan, origin=origin)
+        return note._replace(nan=found.nan, origin=origin, array=array, unrounded=_unrounded(site, operands))
+
+    def _observe_integers(self, site: Site, dtype: Any, operands: Sequence[_Note]) -> _Note:
+        if site.primitive in primitives.MATMULS and self.scale is None:
+            self.narrowed.append(site)
+        if site.primitive == "convert_element_type" and dtype == jnp.int8 and operands[0].unrounded is not None:
+            self._tally_eight_bits(site, dtype, operands[0].unrounded)
+        return _Note()
+
+    def _tally_eight_bits(self, site: Site, dtype: Any, array: Any) -> None:
+        """Counts an array that is cast to 8 bits. It has its own scale, so the loss scale is not applied."""
+        if site.region.decided:
+            self.tallies[site.region.path].add_narrow(array, dtype, Limits.of(dtype), extremes(array).largest)
 
     def _tally(self, site: Site, dtype: Any, array: Any, found: Extremes, inherited: _Note) -> _Note:
         if not site.region.decided:  # the scaling and unscaling around the user's function
             return _Note(inherited.scaled)
+        if is_narrow(dtype) and not is_half(dtype) and site.primitive == "convert_element_type":
+            self._tally_eight_bits(site, dtype, array)
         if not is_half(dtype):
             self.tallies[site.region.path].add_wide(found.largest)
             return _Note(inherited.scaled, exactness=Exactness() if is_narrow(dtype) else None)
         limits = Limits.of(dtype, self.scale or 1)
-        exactness = self.tallies[site.region.path].add_half(array, dtype, found.largest, limits)
+        exactness = self.tallies[site.region.path].add_narrow(array, dtype, limits, found.largest)
         # Outside a matmul, a value that only falls to -inf is most often a mask.
         overflows = (found.largest if site.primitive in primitives.MATMULS else found.highest) >= limits.overflow
         if overflows and not inherited.overflows:
@@ -143,6 +162,14 @@ class Survey:
         if unplaced and site is not None and (origin.site is None or site.region.path):
             return origin._replace(site=site)
         return origin
+
+
+def _unrounded(site: Site | None, operands: Sequence[_Note]) -> Any:
+    """The `x` of `clip(round(x))`. A cast to int8 follows those steps, and they hide what it flushes."""
+    if site and site.primitive == "round":
+        return operands[0].array
+    is_clip = site and site.primitive in ("max", "min", "clamp")
+    return next((note.unrounded for note in operands if note.unrounded is not None), None) if is_clip else None
 
 
 def _most_suspect(notes: Sequence[_Note]) -> Origin | None:

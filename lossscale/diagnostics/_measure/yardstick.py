@@ -110,9 +110,10 @@ class _Note(NamedTuple):
 
 
 def _cancelled_sizes(program: GradientProgram) -> Outcome:
-    """For each result, the size that it would have if the terms that cancel had random signs. Zero for arrays.
+    """For each scalar result that is a sum of terms which cancel, a size against which to judge its error.
 
-    A mean of centred advantages is zero in truth, so ordinary rounding of its terms can be any multiple of it.
+    A mean of centred advantages is zero in exact arithmetic, so its relative error means nothing. The size given here
+    is what the sum would be if its terms had random signs. It is zero for other results.
     """
     one = jnp.float32(1)
     results = Replay(_observe, program.widened).run(program.jaxpr, [Noted(one, _Note(one))])

@@ -44,7 +44,7 @@ class Places:
         self._matmuls = collections.Counter(self.name(site) for site in listed if site.primitive in primitives.MATMULS)
 
     def are_few(self, names: Sequence[str]) -> bool:
-        """Whether these are at most half of the places and of the matmuls. One line in a loop can hold them all."""
+        """Whether `names` cover at most half of the places, and half of the matmuls, which one line may all hold."""
         has_few_matmuls = sum(self._matmuls[name] for name in names) <= max(2, self._matmuls.total() // 2)
         return has_few_matmuls and len(names) <= max(2, len(self.names) // 2)
 
@@ -81,7 +81,10 @@ class Trials:
 
 
 def find_cure(trials: Trials, places: Places, errors: Errors, known: Sequence[str] = ()) -> Cure:
-    """Adds to the `known` places, whose denial leaves `errors`, while a few more remove most of the error."""
+    """Extends the deny list `known` for as long as a few more places remove most of the error.
+
+    `errors` are those of a run with the `known` places denied.
+    """
     cure = Cure(list(known), errors)
     for _ in range(_ROUNDS):
         better = _next_cure(trials, places, cure) if cure.errors.excess > 1 else None
@@ -135,7 +138,7 @@ def _suspects(trials: Trials, places: Places, cure: Cure) -> list[list[str]]:
 
 
 def _bisect(atoms: list[Atom], does_damage: Callable[[list[Atom]], bool]) -> list[list[Atom]]:
-    """The parts that do damage and whose halves do not. Empty if they are too many."""
+    """Halves the list repeatedly to find its smallest parts that do damage. Empty if there are too many."""
     leads, found = [atoms] if atoms else [], list[list[Atom]]()
     while leads:
         lead = leads.pop(0)

@@ -1,4 +1,4 @@
-"""What brings a run within tolerance of float32: another scale, a deny list or other settings. Each is run."""
+"""The remedies that `analyze` suggests: a loss scale, a deny list or other settings. It checks them by running them."""
 
 import math
 import os
@@ -6,18 +6,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from lossscale._util import paths
 from lossscale.casting import selectors
-from lossscale.casting.policy import Float8Policy, get_policy
+from lossscale.casting.policy import get_policy
+from lossscale.casting.settings import Settings
 from lossscale.diagnostics._measure.programs import Subject
 from lossscale.diagnostics._measure.replay import Site
-from lossscale.diagnostics._measure.summaries import Limits, Tally
+from lossscale.diagnostics._measure.summaries import Limits
 from lossscale.diagnostics._measure.survey import Survey
 from lossscale.diagnostics._measure.yardstick import Yardstick
 from lossscale.diagnostics._search.culprits import Places, Trials, find_cure
 from lossscale.diagnostics.comparison import Errors
-from lossscale.diagnostics.report import Findings
+from lossscale.diagnostics.report import PER_ROW, Findings
 from lossscale.scalers import DEFAULT_MAX_SCALE, SMALLEST_SCALE
 
 # Gradients may grow this many times over before the suggested scale overflows.
@@ -25,8 +27,8 @@ _HEADROOM = 16
 _MAX_GUESSES = 4
 
 
-def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
-    largest = max((tally.largest for tally in gradient_tallies if tally.dtype == "float16"), default=0)
+def suggest_scale(largest: float) -> float:
+    """The loss scale for float16 gradients whose largest magnitude at scale 1 is `largest`."""
     if not largest:
         return 1.0
     exponent = math.floor(math.log2(Limits.of(jnp.float16).overflow / _HEADROOM / largest))
@@ -34,7 +36,7 @@ def suggest_scale(gradient_tallies: Iterable[Tally]) -> float:
 
 
 def suggest_deny(subject: Subject, survey: Survey, *, fails_in_float32: bool) -> list[str] | None:
-    """What must join the subject's deny list, checked by running with it. None if nothing helps."""
+    """The selectors to add to `deny` so that the forward pass is finite, or None if no list helps."""
 
     def program(added: list[str]) -> Any:
         return subject.denying(added).loss_program()
@@ -67,7 +69,7 @@ def _by_flushed_share(survey: Survey) -> list[str]:
 
 
 def condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
-    """Drops paths below another, and joins numbered ones in a glob where that covers nothing else."""
+    """A shorter list for the same modules: "block_0", "block_1" and "block_2" become "block_*" if there is no other."""
 
     def covered(patterns: Iterable[str]) -> set[str]:
         return {path for pattern in patterns for path in modules if paths.covers(pattern, path)}
@@ -86,14 +88,14 @@ def condensed(selectors: list[str], modules: Collection[str]) -> list[str]:
 def find_remedies(
     subject: Subject, survey: Survey, yardstick: Yardstick, scale: float, errors: Errors, denied: Sequence[str]
 ) -> Findings:
-    """Tries the remedies.
+    """Searches for a deny list, and for other settings, that bring the run within tolerance.
 
     Args:
         subject: The call as it was given.
         survey: Its widened forward pass.
         yardstick: The float32 run.
         scale: The suggested scale.
-        errors: Those at that scale with `denied`.
+        errors: The errors of a run at that scale, with the `denied` places in float32.
         denied: What must be denied to keep the forward pass finite.
     """
     trials = Trials(lambda more: subject.denying([*denied, *more]).gradient_program().run(scale), yardstick)
@@ -109,7 +111,7 @@ def find_remedies(
         damage=errors.worst if errors.excess > 1 else "",
         culprits=culprits,
         is_cured=left.excess <= 1,
-        alternative=_alternative(subject, yardstick, scale) if needs_more and not survey.rounded_sums else "",
+        alternative=find_alternative(subject, yardstick, scale) if needs_more and not survey.rounded_sums else "",
     )
 
 
@@ -131,7 +133,8 @@ def _is_denied(site: Site, denied: Sequence[str]) -> bool:
     return any(paths.covers(x, site.region.path) or selectors.names_line(x, site.line) for x in denied)
 
 
-def _alternative(subject: Subject, yardstick: Yardstick, scale: float) -> str:
+def find_alternative(subject: Subject, yardstick: Yardstick, scale: float) -> str:
+    """The first change of settings that is within tolerance, as text such as "scaling='per_row'", or ""."""
     for words, other in _other_settings(subject):
         outcome = other.gradient_program().run(scale if other.settings.needs_loss_scale else 1)
         if yardstick.measure(outcome).excess <= 1:
@@ -139,15 +142,28 @@ def _alternative(subject: Subject, yardstick: Yardstick, scale: float) -> str:
     return ""
 
 
+def eight_bit_formats(settings: Settings) -> tuple[str, ...]:
+    """Which of "float8" and "int8" the policy and its overrides ask for."""
+    policies = (settings.policy, *(policy for _, policy in settings.lists.overrides)) if settings.narrows else ()
+    return tuple(policy._eight_bit for policy in policies if policy._eight_bit)
+
+
 def _other_settings(subject: Subject) -> Iterator[tuple[str, Subject]]:
-    """Settings to try, the cheapest change first. Per tensor, float16 has bfloat16's range and three more bits."""
+    """Settings to try, the cheapest change first. With scales, float16 has bfloat16's range and three more bits."""
     settings = subject.settings
+    if not settings.narrows:
+        return
     if settings.level in ("O2", "O3"):
         yield "level='O1'", subject.changed(level="O1")
-    if isinstance(settings.policy, Float8Policy):
-        yield "'mixed_bfloat16'", subject.changed(policy=get_policy("mixed_bfloat16"))
-    elif settings.policy.compute_dtype == jnp.bfloat16:
-        other = subject.changed(policy=get_policy("mixed_float16"), scaling="per_tensor")
-        yield "'mixed_float16' with scaling='per_tensor'", other
-    elif settings.needs_loss_scale:
+    if settings.needs_loss_scale:
         yield "scaling='per_tensor'", subject.changed(scaling="per_tensor")
+    has_scales = np.dtype(np.float16) in settings.compute_dtypes or "float8" in eight_bit_formats(settings)
+    if has_scales and settings.scaling != "per_row":
+        yield PER_ROW, subject.changed(scaling="per_row")
+    if settings.policy._eight_bit or settings.policy.compute_dtype == jnp.float16:
+        words = "'mixed_bfloat16'" + " with no scaling" * bool(settings.scaling)
+        yield words, subject.changed(policy=get_policy("mixed_bfloat16"), scaling=None)
+    elif settings.policy.compute_dtype == jnp.bfloat16:
+        for scaling in ("per_tensor", "per_row"):
+            other = subject.changed(policy=get_policy("mixed_float16"), scaling=scaling)
+            yield f"'mixed_float16' with scaling={scaling!r}", other

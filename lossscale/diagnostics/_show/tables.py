@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lossscale._util import paths, tables
 from lossscale._util.tables import LEFT, Cell
+from lossscale.diagnostics._measure.summaries import is_eight_bit, narrowness
 from lossscale.diagnostics.comparison import percent
 
 _COLUMNS = ("largest", "flushed", "subnormal", "overflow")
@@ -19,6 +20,7 @@ _LEGEND = (
     "Shares are of the non-zero values held in half precision; a dash means that all stay in float32.",
     "The error is that of the gradient of a module's own parameters.",
 )
+_EIGHT_BIT_LEGEND = "Where a module has 8-bit values, the figures are of those alone, after their scales."
 # Translucent, to suit light and dark themes.
 _BAD, _DOUBTFUL = "background:rgba(213,60,40,.35)", "background:rgba(230,159,0,.35)"
 _DIVIDER = "border-left:1px solid #888;"
@@ -34,7 +36,7 @@ class _Row(NamedTuple):
 
 
 class _Severity(NamedTuple):
-    """What ranks the rows, gravest first."""
+    """The sort key of a row: overflow counts most, then gradient error, then underflow."""
 
     overflow: float
     error: float  # only a finite one beyond tolerance, since a non-finite gradient spreads to every module
@@ -68,7 +70,7 @@ class Table:
         if len(rows) > len(shown):
             lines.append(f"... and {len(rows) - len(shown)} rows that fit better, in .forward and .backward")
         folding = ["Repeated layers share a row, which shows the worst of each figure."] * (len(rows) < len(modules))
-        return "\n".join([*lines, "", *_LEGEND, *folding])
+        return "\n".join([*lines, "", *self._legend(), *folding])
 
     def as_html(self) -> str:
         def figures(values: Any) -> list[Cell]:
@@ -92,8 +94,12 @@ class Table:
             tables.paragraph(self.advice, "b"),
             tables.table([heading(label, LEFT), Cell(fact, LEFT)] for label, fact in self.facts.items()),
             tables.table(rows, scrolls=True),
-            tables.paragraph(" ".join(_LEGEND), "small"),
+            tables.paragraph(" ".join(self._legend()), "small"),
         )
+
+    def _legend(self) -> list[str]:
+        has_eight_bits = any(is_eight_bit(values.dtype) for values in self.forward.values())
+        return [*_LEGEND, *[_EIGHT_BIT_LEGEND] * has_eight_bits]
 
     def _modules(self) -> list[str]:
         return list({**self.forward, **self.backward, **self.errors})
@@ -123,8 +129,9 @@ class Table:
 
 
 def _worst(ranges: Sequence[Any]) -> Any:
-    """Each figure's largest, over the modules that hold half precision if any does."""
-    counted = [values for values in ranges if values.dtype != "float32"] or ranges
+    """Each figure's largest, over the modules with the narrowest values."""
+    narrowest = max((narrowness(values.dtype) for values in ranges), default=0)
+    counted = [values for values in ranges if narrowness(values.dtype) == narrowest]
     return type(counted[0])(*map(max, zip(*counted, strict=True))) if counted else None
 
 
