@@ -19,7 +19,9 @@ X, Y = np.asarray(normal(0, 32, 48)), np.asarray(normal(1, 32, 16))
 NEED_NO_LOSS_SCALE = {
     "bfloat16": ({"policy": "mixed_bfloat16"}, 0.02),
     "float16": ({"policy": "mixed_float16", "scaling": "per_tensor"}, 0.003),
+    "float16 per row": ({"policy": "mixed_float16", "scaling": "per_row"}, 0.003),
     "float8": ({"policy": "mixed_float8"}, 0.2),
+    "int8": ({"policy": "mixed_int8"}, 0.06),
 }
 TINY = 2.0**-26  # a loss this small has gradients that unscaled float16 cannot hold
 
