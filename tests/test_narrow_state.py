@@ -15,8 +15,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lossscale as ls
+from benchmarks.memory import bytes_rows
 from lossscale.config import migrate_state
-from tests.helpers import all_paths, assert_same_bits, normal, relative_error, update_then_apply
+from tests.helpers import ROOT, all_paths, assert_same_bits, normal, relative_error, update_then_apply
 
 both_types = pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 TOLERANCE = {"bfloat16": 0.005, "int8": 0.03}  # of one rounding
@@ -45,6 +46,13 @@ def test_bytes_of_weights_gradients_and_state(shape, dtype, limit):
     weights = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     state = jax.eval_shape(lean(optax.adamw(1e-3), dtype).init, weights)
     assert size_of((weights, weights, state)) / weights.size <= limit
+
+
+@pytest.mark.sampled(0)
+def test_the_manual_gives_the_bytes_of_each_choice():
+    page = (ROOT / "docs/memory.md").read_text("utf-8")
+    shown = re.findall(r"(\d+\.\d\d) \|", page.partition("## Bytes for each choice")[2].partition("\n## ")[0])
+    assert shown == [cell for row in bytes_rows("150 leaves, 25 M") for cell in row[1:]]
 
 
 @pytest.mark.sampled(6)
