@@ -123,7 +123,11 @@ class _Narrower:
         dtypes = dict.fromkeys(survey.choose_leaves(self.inner, params, self.dtype), self.dtype)
 
         def build(params: PyTree) -> NarrowState:
-            state = NarrowState(jnp.zeros((), jnp.uint32), {}, self.inner.init(widen(params)))
+            leaves, structure = jax.tree.flatten(self.inner.init(widen(params)))
+            # A zero that XLA cannot see, or it would spend minutes on folding the block maxima of a constant state.
+            zero = jax.lax.optimization_barrier(jnp.float32(0))
+            leaves = [x + zero.astype(x.dtype) if position in dtypes else x for position, x in enumerate(leaves)]
+            state = NarrowState(jnp.zeros((), jnp.uint32), {}, jax.tree.unflatten(structure, leaves))
             return _narrowed(state, dtypes, self.seed)
 
         if not dtypes or has_tracer(params):

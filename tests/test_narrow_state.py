@@ -150,6 +150,12 @@ def test_a_skip_leaves_no_trace_and_a_donated_step_is_traced_once(apply, dtype):
     assert len(traces) == 1
 
 
+def test_init_leaves_the_compiler_no_large_constant_to_fold():
+    weights = jax.ShapeDtypeStruct((512, 768), jnp.bfloat16)
+    compiled = jax.jit(lean(optax.adam(1e-3), jnp.int8).init).lower(weights).compile()
+    assert " reduce(" in compiled.as_text()  # folding it takes a second for every million weights
+
+
 def mesh_of(shape, kind=AxisType.Auto):
     return jax.make_mesh(shape, ("x", "y"), (kind, kind))
 
