@@ -90,7 +90,7 @@ def encode(values: jax.Array, counts: Shape, key: Key) -> tuple[jax.Array, jax.A
 
 @jax.jit
 def decode(codes: jax.Array, exponents: jax.Array) -> jax.Array:
-    # With one more operation here, XLA writes out a clipped Adam's moments in float32 instead of decoding them twice.
+    # The more operations there are here, the more often XLA writes moments out in float32 rather than decode twice.
     roots = codes.astype(jnp.float32)
     values = (roots * jnp.abs(roots)) * (roots * roots) * _power_of_two(_spread(exponents, roots))
     return jnp.where(codes == _NOT_FINITE, jnp.inf, values)
