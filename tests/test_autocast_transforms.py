@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lossscale as ls
-from tests.helpers import all_equations, normal, operand_dtypes
+from tests.helpers import all_equations, normal, operand_dtypes, relative_error
 
 pytestmark = pytest.mark.sampled(1)
 
@@ -136,3 +136,16 @@ def test_leaks_no_tracer_and_needs_no_promotion():
     with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
         grads = jax.jit(jax.grad(ls.autocast(lambda w: PROGRAMS["scan"](w, w).sum(), level="O2")))(jnp.eye(2))
     assert grads.dtype == jnp.float32
+
+
+@pytest.mark.parametrize("rows", [3, 10], ids=["as many rows as members", "more rows"])
+def test_the_gradient_of_an_ensemble_that_shares_its_data(rows):
+    """The members' axis comes second in the first layer's result, so a rule that moved it would mix them with rows."""
+
+    def member(w):
+        return jnp.tanh(normal(0, rows, 8) @ w) @ w.T
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda w: jnp.sin(jax.vmap(fn)(w)).sum()))(normal(1, 3, 8, 12) / 3)
+
+    assert relative_error(gradient(ls.autocast(member)), gradient(member)) < 3e-3

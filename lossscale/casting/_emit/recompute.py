@@ -132,13 +132,14 @@ def _save_except_on_tpu(array: Any) -> Any:
 @_save_except_on_tpu.defjvp
 def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     (array,), (tangent,) = primals, tangents
-    return _choose_for_back_end(_save(array), array), tangent
+    # A branch would move an axis of `vmap`, which JAX takes to be where the function itself leaves it.
+    return lax.select(_is_on_tpu(), array, _save(array)), tangent
 
 
 @jax.jit  # so that an eager call compiles it once
-def _choose_for_back_end(saved: Any, recomputed: Any) -> Any:
+def _is_on_tpu() -> Any:
     """The back end is not known until the program is lowered. The compiler drops the version that is not chosen."""
-    return lax.platform_dependent(default=lambda: saved, tpu=lambda: recomputed)
+    return lax.platform_dependent(default=lambda: False, tpu=lambda: True)
 
 
 _MARKS: dict[Backward, Callable[[Any], Any]] = {
