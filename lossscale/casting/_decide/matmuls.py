@@ -250,9 +250,10 @@ def _weight(node: Node, flow: Flow) -> int | None:
         and primitives.is_batched_dot(node.equation)
     ):
         return None
-    candidates = [tensor for tensor in given if not is_computed(tensor)] or given
-    if len(candidates) < 2:
-        return int(candidates[0] is right) if candidates else None
+    if len(given) < 2:
+        return int(given[0] is right) if given else None
+    if is_computed(left) and not is_computed(right):
+        return 1
     # A first layer's data looks like a weight. That is on the right, except in `weight @ x` for a vector x.
     contracts_last = primitives.contracted_axes(node.equation, 1) == (len(right.shape) - 1,)
     return 0 if len(left.shape) == 2 and contracts_last and node.name == "dot_general" else 1
