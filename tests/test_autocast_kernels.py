@@ -208,15 +208,10 @@ def test_results_have_the_types_that_the_unmarked_function_gives(half, bias_dtyp
     assert jax.eval_shape(marked, *args) == jax.eval_shape(attend, *args)
 
 
-CPU_LACKS_FLOAT16_ATTENTION = pytest.mark.xfail(
-    jax.__version_info__ < (0, 12), reason="JAX asks for F16_F16_F32, which its CPU back end refuses"
-)
-
-
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({}, marks=CPU_LACKS_FLOAT16_ATTENTION),
+        {},
         {"policy": "mixed_bfloat16"},
         {"policy": "mixed_float8"},
         {"scaling": "per_tensor"},

@@ -51,5 +51,5 @@ def expansion(equation: Any) -> Any:
     return jax.make_jaxpr(expand)(*high_level.in_avals_flat)
 
 
-def can_transpose_checkpoints() -> bool:
-    return not jax.config.values.get("jax_remat3")
+def has_new_checkpoints() -> bool:
+    return bool(jax.config.values.get("jax_remat3"))

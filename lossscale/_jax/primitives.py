@@ -60,7 +60,7 @@ _REPEATS = _names("gather tile")
 _BROADCASTS = PLAIN | _names("broadcast_in_dim pow")
 
 CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
-PLAIN_CALLS = _names("jit closed_call eval_jaxpr")
+PLAIN_CALLS = _names("jit closed_call eval_jaxpr matmul_by_platform")
 LOOPS = _names("scan while")
 # These pass their last operands to their programs, and return those programs' results.
 PASS_OPERANDS = (
@@ -110,6 +110,12 @@ def adds_up_half_gradients(equation: Any) -> bool:
     if name in _BROADCASTS and name not in ("concatenate", "stack", "pad", "dynamic_update_slice"):
         return any(aval.size != equation.outvars[0].aval.size for aval in halves)
     return bool(halves) and name not in _BROADCASTS
+
+
+def names_default_algorithm(equation: Any) -> bool:
+    """Whether a float16 dot asks for what it gets anyway, as those of `jax.nn.dot_product_attention` do."""
+    is_named = equation.params.get("precision") is lax.DotAlgorithmPreset.F16_F16_F32
+    return is_named and all(atom.aval.dtype == jnp.float16 for atom in equation.invars)
 
 
 def is_half(aval: Any) -> bool:

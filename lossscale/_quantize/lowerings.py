@@ -1,12 +1,16 @@
 """How one matmul of narrow arrays is handed to XLA."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lossscale._jax import jaxprs, primitives
+from lossscale._jax import hijax, jaxprs, primitives
+from lossscale._quantize import by_platform
 from lossscale._util.types import BFLOAT16, FLOAT32
 
 # More products of ±127 than this could wrap an int32 sum.
@@ -19,10 +23,33 @@ def multiply(equation: Any, operands: Sequence[Any], dtype: Any, *, is_gradient:
     if left.dtype == jnp.int8:
         terms = primitives.contraction_length(equation)
         if isinstance(terms, int) and terms <= _MOST_INT8_TERMS:
-            return jaxprs.bind(equation, operands, preferred_element_type=jnp.dtype(jnp.int32))[0].astype(dtype)
+            return _bind(equation, operands, preferred_element_type=jnp.dtype(jnp.int32)).astype(dtype)
         # Bfloat16 holds every int8 exactly, and its products add up in float32.
         operands = [left.astype(BFLOAT16), right.astype(BFLOAT16), *indices]
-        return jaxprs.bind(equation, operands, preferred_element_type=FLOAT32)[0].astype(dtype)
+        return _bind(equation, operands, preferred_element_type=FLOAT32).astype(dtype)
     # At the default precision cuBLASLt adds float8 products up in less than float32, which long sums cannot afford.
     exact = {"precision": (lax.Precision.HIGHEST,) * 2} if is_gradient and left.dtype.itemsize == 1 else {}
-    return jaxprs.bind(equation, operands, preferred_element_type=dtype, **exact)[0]
+    return _bind(equation, operands, preferred_element_type=dtype, **exact)
+
+
+def _bind(equation: Any, operands: Sequence[Any], **changed: Any) -> Any:
+    def plain(*arrays: Any) -> Any:
+        return jaxprs.bind(equation, arrays, **changed)[0]
+
+    return with_best_kernel(equation.primitive.name, plain, *operands)
+
+
+def with_best_kernel(name: str, plain: Callable[..., Any], *operands: Any) -> Any:
+    """`plain(*operands)`, which binds the primitive of this name, so that a CPU may lower it in a faster form."""
+    has_kernel = ("cpu", name, operands[0].dtype.name) in by_platform.KERNELS and runs_on_bfloat16_cpu()
+    # JAX's new checkpoints could not see into the call.
+    return by_platform.call(plain, *operands) if has_kernel and not hijax.has_new_checkpoints() else plain(*operands)
+
+
+@functools.cache
+def runs_on_bfloat16_cpu() -> bool:
+    """Whether the default device is a CPU with bfloat16 instructions. Only Linux on x86 has been measured."""
+    features = Path("/proc/cpuinfo")
+    if jax.default_backend() != "cpu" or not features.exists():
+        return False
+    return not {"amx_bf16", "avx512_bf16"}.isdisjoint(features.read_text().split())

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from lossscale._jax import meshes
+from lossscale._quantize import lowerings
 from lossscale._util.types import BFLOAT16
 
 # With a power of four, the orthogonal matrix's entries are powers of two, and so exact in bfloat16.
@@ -53,12 +54,13 @@ def _rotate(array: Any, *, rotation: Rotation, inverse: bool) -> Any:
     matrix = _matrix(run).T if inverse else _matrix(run)
     runs = array.reshape(*array.shape[:axis], array.shape[axis] // run, run, *array.shape[axis + 1 :])
     if axis == array.ndim - 1:
-        return (runs @ matrix).reshape(array.shape)
+        return lowerings.with_best_kernel("dot_general", jnp.matmul, runs, matrix).reshape(array.shape)
     # With the leading axes as a batch, the result needs no transpose.
     batch, aval = tuple(range(axis + 1)), jax.typeof(runs)
     matrices = jnp.broadcast_to(matrix, (*runs.shape[: axis + 1], run, run))
     matrices = meshes.split_as(matrices, meshes.partitions(aval)[: axis + 1], aval)
-    return lax.dot_general(matrices, runs, (((axis + 1,), (axis + 1,)), (batch, batch))).reshape(array.shape)
+    multiply = functools.partial(lax.dot_general, dimension_numbers=(((axis + 1,), (axis + 1,)), (batch, batch)))
+    return lowerings.with_best_kernel("dot_general", multiply, matrices, runs).reshape(array.shape)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int], *, rotation: Rotation, inverse: bool) -> tuple[Any, int]:

@@ -78,6 +78,6 @@ def _(axes: tuple[int, ...], primals: Sequence[Any], tangents: Sequence[Any]) ->
         return (weights * (change - mean_change)).astype(probabilities.dtype)
 
     probabilities = as_softmax_of(axes, *primals)
-    # The checkpoint keeps the backward pass from saving the probabilities in float32.
-    linear = jax.checkpoint(derivative, prevent_cse=False) if hijax.can_transpose_checkpoints() else derivative
+    # The checkpoint keeps the backward pass from saving the probabilities in float32. A new one has no transpose.
+    linear = derivative if hijax.has_new_checkpoints() else jax.checkpoint(derivative, prevent_cse=False)
     return probabilities, linear(probabilities, tangents[1])

@@ -176,6 +176,8 @@ class Plan:
     ) -> Sequence[Value]:
         equation, backward = node.equation, decision.backward
         changed = {"new_dtype": dtypes[0]} if node.name == "convert_element_type" and dtypes[0] is not None else {}
+        if primitives.names_default_algorithm(equation):
+            changed["precision"] = None  # a CPU refuses it by name
         identity = id(equation) if backward is Backward.OWN_RULES else primitives.operation_key(equation)
         operation, results = functools.partial(_bind, equation, changed), [Value(dtype) for dtype in dtypes]
         return self.builder.add(operation, (identity, *changed.values()), operands, results, backward)
