@@ -72,7 +72,7 @@ def test_the_spike_rule_saves_a_run_from_three_corrupted_batches():
 
 
 def test_experts_in_8_bits_learn_as_well_as_in_bfloat16():
-    """Any change of rounding moves one seed's loss by up to about 1%, either way, so the 1% is asked of their mean."""
+    """In 8 bits one seed ends up to about 1% above or below bfloat16, so the 1% is asked of the mean."""
     runs = experts.main([])
     half = np.array([run.held_out_loss for run in runs["mixed_bfloat16"]])
     assert half.max() < 1.7
