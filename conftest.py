@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+import flax
 import jax
 
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -15,6 +16,13 @@ jax.config.update("jax_num_cpu_devices", 4)  # for the mesh tests
 # Compiling takes half of the tests' time. The workers share what they compile, and the next run reuses it.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+try:
+    import flax.nnx
+except (AttributeError, ImportError):
+    from tests import without_nnx
+
+    flax.nnx = without_nnx.nnx  # it stays out of `sys.modules`, where lossscale looks for NNX
 
 
 def pytest_addoption(parser):

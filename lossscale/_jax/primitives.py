@@ -101,7 +101,7 @@ def activation_name(equation: Any) -> str:
 
 
 def adds_up_half_gradients(equation: Any) -> bool:
-    """Whether its derivative adds up many gradients of a half-precision operand, as a lookup's or a bias's does."""
+    """Whether the backward pass adds up many gradients of a half-precision operand, as for a lookup or a bias."""
     name = equation.primitive.name
     if name not in _REPEATS and name not in _BROADCASTS and name != "scan":
         return False
@@ -161,7 +161,7 @@ def is_plain_jit(equation: Any) -> bool:
 
 
 def is_numerical_routine(equation: Any) -> bool:
-    """Whether it is, or comes from, a function of jax.numpy or jax.scipy that does more than multiply matrices."""
+    """Whether an equation belongs to a routine of jax.numpy or jax.scipy, such as `cov`, and is no plain matmul."""
     functions = list(frames.jax_functions(equation.source_info))
     if equation.primitive.name == "jit":
         functions.append(_defined_in(equation.params["jaxpr"]))
@@ -177,7 +177,7 @@ def _defined_in(program: Any) -> tuple[list[str], str]:
 
 
 def is_unreadable_matmul(equation: Any) -> bool:
-    """Whether it multiplies matrices in a form that is no jaxpr."""
+    """Whether an equation multiplies matrices out of sight, as a sparse matmul or an exported function does."""
     name = equation.primitive.name
     if name == "call_exported":
         text = equation.params["exported"].mlir_module()

@@ -42,7 +42,7 @@ def axes_of(equation: Any) -> tuple[Axes, ...]:
 
 
 def is_grouped(equation: Any) -> bool:
-    """Whether it is a plain `ragged_dot`, in which each group of rows meets one of a stack of matrices."""
+    """Whether an equation is a plain `ragged_dot`, in which each group of rows meets one of a stack of matrices."""
     numbers = equation.params.get("ragged_dot_dimension_numbers")
     if numbers is None or [atom.aval.ndim for atom in equation.invars] != [2, 3, 1]:
         return False

@@ -47,7 +47,7 @@ def _matmul(left: Any, right: Any, *, transposes_right: bool = False) -> Any:
 
 
 def _is_whole(equation: Any) -> bool:
-    """Whether its arrays have known sizes, are not empty, and are not split over explicit mesh axes."""
+    """Whether a matmul's arrays have known sizes, are not empty, and are not split over explicit mesh axes."""
     avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
     return all(isinstance(aval.size, int) and aval.size and not aval.sharding.mesh.explicit_axes for aval in avals)
 

@@ -163,6 +163,6 @@ def _exponent(magnitude: Any) -> Any:
 
 
 def _power_of_two(exponent: Any) -> Any:
-    """It stays where both it and its inverse are normal numbers."""
+    """`2**exponent`, clipped so that both the power and its inverse are normal numbers."""
     field = jnp.clip(exponent, _LIMITS.minexp, -_LIMITS.minexp) + _EXPONENT_BIAS
     return lax.bitcast_convert_type(field << _LIMITS.nmant, FLOAT32)

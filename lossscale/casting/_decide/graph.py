@@ -59,7 +59,7 @@ class Tensor:
 
     @property
     def is_castable(self) -> bool:
-        """Whether it was traced in a type from which autocast narrows: float32, bfloat16 or float16."""
+        """Whether the tensor was traced in a type from which autocast narrows: float32, bfloat16 or float16."""
         return self.is_float32 or self.is_half
 
     @property
@@ -117,7 +117,7 @@ class Node:
 
     @property
     def shares_tensors(self) -> bool:
-        """Whether its body reads and writes the caller's own tensors."""
+        """Whether this is a call whose body reads and writes the caller's own tensors."""
         if self.name == "jit":
             return primitives.is_plain_jit(self.equation)
         return self.name in primitives.PLAIN_CALLS or self.name == "remat2"

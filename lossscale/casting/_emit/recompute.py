@@ -85,7 +85,7 @@ def _split(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 
 def _pays(layer: Sequence[Step]) -> bool:
-    """Whether it has float32 arithmetic that could be redone from something narrow."""
+    """Whether a layer has float32 arithmetic that could be redone from something narrow."""
     has_narrow = any(value.is_narrow for step in layer for value in (*step.inputs, *step.outputs))
     has_arithmetic = any(step.backward in (Backward.RECOMPUTED, Backward.IDENTITY) for step in layer)
     return has_narrow and has_arithmetic and not any(step.spoils_checkpoint for step in layer)

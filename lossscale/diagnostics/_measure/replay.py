@@ -250,7 +250,7 @@ def _has_algorithm(equation: Any) -> bool:
 
 
 def _keeps_every_bit(reduce_precision: Any) -> bool:
-    """Whether it only keeps the compiler from skipping a rounding. Running it would flush subnormal values."""
+    """Whether an equation only keeps XLA from skipping a rounding. Running it would flush subnormal values."""
     info, params = jnp.finfo(_dtype(reduce_precision.invars[0])), reduce_precision.params
     return params["exponent_bits"] >= info.nexp and params["mantissa_bits"] >= info.nmant
 
