@@ -55,7 +55,8 @@ BODIES = {
     "remat in a scan": lambda w, x: lax.scan(jax.checkpoint(lambda h, w: (layer(w, h), None)), x, w)[0],
     "cond": lambda w, x: lax.cond(x[0, 0] < 99, two_layers, lambda w, x: x, w, x),
     "several contracted axes": lambda w, x: jnp.einsum("bhd,hdo->bo", x.reshape(24, 4, 8), w[0].reshape(4, 8, 32)),
-    "weight on the left": lambda w, x: layer(x.T, w[0]).T,
+    # The adapter is too thin for 8 bits. It shows which of the next operands is the activation.
+    "weight on the left": lambda w, x: layer((x + x @ w[1, :, :8] @ w[1, :8]).T, w[0]).T,
     "experts": lambda w, x: jnp.einsum("ecd,edf->ecf", x.reshape(2, 12, 32), w).reshape(24, 32),
     "ragged experts": lambda w, x: lax.ragged_dot(x, w, jnp.array([7, 17])),
 }
