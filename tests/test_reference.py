@@ -143,8 +143,9 @@ def test_the_reference_rounds_matmuls_in_both_passes_and_nothing_else():
 def test_o1_is_the_reference_and_o2_is_close_to_it(seed):
     half = ("float16", "bfloat16")[(seed + seed // len(ACTIVATIONS)) % 2]
     epsilon = float(jnp.finfo(half).eps)
+    has_softmax = not Program(seed).activation_names.isdisjoint({"softmax", "log_softmax"})
     for exact, reference, o1, o2 in zip(*results(seed, half), strict=True):
-        if "softmax" in Program(seed).activation_names:  # O1 does not round the logits, which the reference does
+        if has_softmax:  # O1 does not round the logits, which the reference does
             assert relative_error(o1, exact) < max(2 * relative_error(reference, exact), epsilon)
         else:
             assert relative_error(o1, reference) < epsilon / 4
