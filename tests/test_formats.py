@@ -157,9 +157,10 @@ def test_on_a_mesh(sharding, model, name):
         assert max(map(relative_error, step(*args), expected)) < tolerance(name, model)
 
 
-def test_reduce_dtype_with_reduced_weights():
+@pytest.mark.parametrize("settings", [{"reduce_dtype": jnp.float32}, {"scaling": "per_row"}], ids=str)
+def test_float16_with_reduced_weights_under_remat(settings):
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Explicit,))):
-        cast = ls.autocast(loss_of(with_reduced_weights), reduce_dtype=jnp.float32)
+        cast = ls.autocast(loss_of(jax.checkpoint(with_reduced_weights)), **settings)
         gradient = jax.jit(jax.grad(cast))(jax.device_put(W, P()), jax.device_put(X, P("d")))
     assert relative_error(gradient, jax.grad(loss_of(two_layers))(W, X)) < 3e-3
 

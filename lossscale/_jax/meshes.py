@@ -9,7 +9,7 @@ import jax
 
 def partitions(aval: Any) -> tuple[Any, ...]:
     """For each axis of an array, the explicit mesh axes over which it is split."""
-    spec = aval.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
+    spec = aval.sharding.spec.partitions
     return (*spec, *[None] * (aval.ndim - len(spec)))
 
 

@@ -277,10 +277,17 @@ def _batch(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, prod
     return mapped(corners, indices, product.narrowed, parts if level[RESULT] else ()), 0
 
 
+def _has_high_type(*avals: Any, product: Product) -> bool:
+    """From JAX 0.12 on an `unreduced` gradient has such a type, and whatever makes one is expanded before lowering."""
+    return any(aval.is_high for aval in (*avals, product.aval))
+
+
 product_p = core.Primitive("narrow_product")
 product_p.def_impl(evaluate)
 product_p.def_abstract_eval(lambda *_, product: product.aval)
 mlir.register_lowering(product_p, mlir.lower_fun(evaluate, multiple_results=False))
+product_p.is_high = _has_high_type  # type: ignore[method-assign]
+product_p.to_lojax = evaluate  # type: ignore[method-assign]
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch
