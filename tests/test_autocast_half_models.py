@@ -52,6 +52,45 @@ def test_a_bfloat16_base_under_float16_is_not_widened():
     assert operand_dtypes(ls.autocast(adapted), W[0, :, :4], W[1].astype(jnp.bfloat16)) == ["float16"] * 3
 
 
+def quantised_mlp(codes, x):
+    """Each dot takes the codes themselves, and their scale comes after it."""
+    for layer in codes:
+        x = jnp.tanh(lax.dot_general(x, layer, (((1,), (0,)), ((), ())), preferred_element_type=x.dtype) / 14)
+    return x
+
+
+def in_shards(fn):
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.shard_map(fn, mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P("x"))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint, in_shards], ids=["plain", "remat", "shard_map"])
+@pytest.mark.parametrize("policy", ["mixed_float8", "mixed_int8"])
+@pytest.mark.parametrize(("stored", "data"), [("int8", "bfloat16"), ("int4", "float32"), ("float8_e4m3fn", "bfloat16")])
+def test_a_dot_that_takes_a_quantised_weights_codes_runs_in_8_bits(stored, data, policy, wrap):
+    fn, codes = wrap(quantised_mlp), list(jnp.round(W * 14).clip(-7, 7).astype(stored))
+
+    def step(fn):
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sum((fn(codes, x) - 1) ** 2)))
+
+    shares = ls.explain(fn, codes, X.astype(data), policy=policy).shares
+    assert (len(shares), shares["bfloat16"]) == (2, pytest.approx(1 / 3))
+    value, gradient = step(ls.autocast(fn, policy))(X.astype(data))
+    assert (value.dtype, gradient.dtype) == (data, data)
+    assert max(map(relative_error, (value, gradient), step(fn)(X))) < (0.15 if "float8" in policy else 0.04)
+
+
+def test_a_dot_of_codes_keeps_its_line_and_does_not_overflow_float16():
+    codes, line = [jnp.full((32, 32), 127, jnp.int8)] * 2, quantised_mlp.__code__.co_firstlineno + 3
+    assert f"test_autocast_half_models.py:{line}" in str(ls.explain(quantised_mlp, codes, X, policy="mixed_int8"))
+
+    def adapted(x):
+        return lax.dot_general(x, codes[0], (((1,), (0,)), ((), ()))) / 127 + x @ W[0]
+
+    assert relative_error(ls.autocast(adapted)(X + 100), adapted(X + 100)) < 1e-3
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_frozen_base_is_not_saved_a_second_time(name):
     base = W.astype(jnp.bfloat16)

@@ -55,11 +55,11 @@ class Interpreter:
         # Without a loss scale, gradients would underflow in whatever the model itself holds in float16.
         if self.settings.narrows and not self.settings.needs_loss_scale:
             program = widening.without_float16(program, scopes.is_decided)
-        graph, seen = reader.read(program, self.region, leaf_paths, locate=self.locate)
+        graph, seen = reader.read(program, self.settings, self.region, leaf_paths, locate=self.locate)
         lists = self.region.lists.with_aliases(seen)
         if not lists.by_alias <= self.region.lists.by_alias:
             region = dataclasses.replace(self.region, lists=lists)
-            graph, _ = reader.read(program, region, leaf_paths, locate=self.locate)
+            graph, _ = reader.read(program, self.settings, region, leaf_paths, locate=self.locate)
         state = [graph.body.outputs[position] for position in statistics]
         return decide(graph, self.settings, self.sequel, state), seen
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from lossscale._jax import frames, hijax, jaxprs, primitives
@@ -11,6 +13,7 @@ from lossscale.casting import selectors
 from lossscale.casting._decide.graph import LINK, Body, Graph, Node, Tensor
 from lossscale.casting._trace import scopes
 from lossscale.casting._trace.regions import Region
+from lossscale.casting.settings import Settings
 
 LeafPaths = Callable[[Any], tuple[str, ...]]
 
@@ -18,14 +21,16 @@ _MULTIPLY_MATRICES = primitives.MATMULS | primitives.SPARSE_MATMULS | {"call_exp
 _ENTERED_FOR_SUMS = primitives.PLAIN_CALLS | {"remat2", "scan", "cond", "shard_map"}
 
 
-def read(program: Any, region: Region, leaf_paths: LeafPaths, *, locate: bool) -> tuple[Graph, selectors.Seen]:
+def read(
+    program: Any, settings: Settings, region: Region, leaf_paths: LeafPaths, *, locate: bool
+) -> tuple[Graph, selectors.Seen]:
     """The graph of a program, and what it holds that selectors could match.
 
     Args:
         leaf_paths: Where the modules among the operands hold an array.
         locate: Every node gets a line of the user's code, at some cost in time.
     """
-    reader = _Reader(region, leaf_paths, locate)
+    reader = _Reader(settings, region, leaf_paths, locate)
     inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
     return Graph(reader.body(program, inputs, region), reader.order), reader.seen
 
@@ -34,9 +39,14 @@ def _adds_up_half_gradients(equation: Any) -> bool:
     return any(map(primitives.adds_up_half_gradients, (equation, *jaxprs.nested_equations(equation))))
 
 
+def _are_codes(tensor: Tensor) -> bool:
+    """Whether a tensor holds the small integers or the float8 numbers of a quantised weight."""
+    return tensor.aval.dtype.itemsize == 1 and tensor.dtype != jnp.bool_
+
+
 class _Reader:
-    def __init__(self, region: Region, leaf_paths: LeafPaths, locate: bool) -> None:
-        self.leaf_paths, self.locate = leaf_paths, locate
+    def __init__(self, settings: Settings, region: Region, leaf_paths: LeafPaths, locate: bool) -> None:
+        self.settings, self.leaf_paths, self.locate = settings, leaf_paths, locate
         self.has_selectors = bool(region.lists.selectors)
         self.has_lines = any(map(selectors.is_line, region.lists.selectors))
         self.order: list[Node] = []
@@ -120,6 +130,9 @@ class _Reader:
     def _add_equation(
         self, nodes: list[Node], equation: Any, inputs: list[Tensor], region: Region, source: Any
     ) -> Sequence[Tensor]:
+        # The result of a dot with codes still lacks their scale, so it could overflow plain float16.
+        if equation.primitive.name == "dot_general" and self.settings.eight_bit_in(region):
+            inputs = self._with_codes_cast(nodes, equation, inputs, region, source)
         programs = jaxprs.programs(equation)
         inside = primitives.names_inside(equation) if programs else frozenset()
         is_cheap_jit = primitives.is_plain_jit(equation) and inside <= primitives.CHEAP
@@ -143,6 +156,18 @@ class _Reader:
                 node.bodies = [self.body(program, self._inputs_of(node, program), region) for program in programs]
             self._connect(node)
         return node.outputs
+
+    def _with_codes_cast(
+        self, nodes: list[Node], dot: Any, operands: list[Tensor], region: Region, source: Any
+    ) -> list[Tensor]:
+        """Spells out the exact cast that JAX implies in a dot of floats with codes."""
+        codes, floats = sorted(operands, key=lambda tensor: tensor.is_castable)
+        if not floats.is_castable or not _are_codes(codes):
+            return operands
+        with dot.ctx.manager:
+            (cast,) = jax.make_jaxpr(lambda array: array.astype(floats.dtype))(codes.aval).eqns
+        (result,) = self._add_equation(nodes, cast, [codes], region, source)
+        return [result if tensor is codes else tensor for tensor in operands]
 
     def _inputs_of(self, node: Node, program: Any) -> list[Tensor]:
         inputs = [Tensor(var.aval) for var in jaxprs.open_up(program)[0].invars]
