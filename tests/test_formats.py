@@ -250,7 +250,8 @@ def test_float16_per_row_spans_a_wide_range(fn):
 @pytest.mark.parametrize("scaling", ["per_tensor", "per_row"])
 def test_the_average_under_a_very_long_softmax(scaling):
     average = ls.autocast(lambda logits, values: jax.nn.softmax(logits) @ values, scaling=scaling)
-    np.testing.assert_allclose(average(jnp.zeros((2, 1_500_000)), jnp.ones((1_500_000, 2))), 1, rtol=2e-3)
+    values = jnp.zeros((1_500_000, 2)).at[::1000].set(1000)  # even float32 can be 1% off in a sum of them all
+    np.testing.assert_allclose(average(jnp.zeros((2, 1_500_000)), values), 1, rtol=2e-3)
 
 
 @pytest.mark.parametrize("scaling", ["per_tensor", "per_row"])
