@@ -71,6 +71,14 @@ def test_the_spike_rule_saves_a_run_from_three_corrupted_batches():
     assert unguarded > 1.2 * clean
 
 
+def test_the_spike_rule_shrinks_corrupted_batches_that_keep_coming(monkeypatch):
+    monkeypatch.setattr(spikes, "STEPS", 2000)
+    corrupted = range(25, 2000, 50)
+    (clean, _), (guarded, skipped) = (spikes.train(ls.SpikeRule(), steps, seed=0) for steps in ((), corrupted))
+    assert 0 < skipped < len(corrupted)
+    assert guarded == pytest.approx(clean, rel=0.03)
+
+
 def test_experts_in_8_bits_learn_as_well_as_in_bfloat16():
     """In 8 bits one seed ends up to about 1% above or below bfloat16, so the 1% is asked of the mean."""
     runs = experts.main([])
