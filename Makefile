@@ -16,7 +16,7 @@ test-all: $(VENV)/.has-test
 
 # The full-size examples, the notebook and the two pretrained models, which it downloads.
 test-slow: $(VENV)/.has-test $(VENV)/.has-pretrained
-	$(BIN)/python -m pytest -q -m slow $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 docs: $(VENV)/.has-docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build

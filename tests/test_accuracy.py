@@ -15,7 +15,7 @@ from lossscale.diagnostics._search import culprits
 from tests import zoo
 from tests.helpers import both_halves, normal, operand_dtypes, relative_error
 
-pytestmark = pytest.mark.sampled(1)
+pytestmark = pytest.mark.sampled(0)
 
 X = normal(0, 8, 8)
 LAYERS = {f"layer{index}": normal(index + 1, 8, 8) / 3 for index in range(4)}
@@ -81,6 +81,7 @@ def model_with(fault):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize(("fault", "half"), FAULTS)
+@pytest.mark.sampled(1)
 def test_a_finite_fault_is_named_and_cured(fault, half, level):
     loss_fn, params = model_with(fault), {**LAYERS, "small": jnp.float32(1)}
     settings = {"policy": f"mixed_{half}", "level": level}
@@ -120,7 +121,6 @@ def test_the_errors_are_those_of_the_real_run(half):
 
 @both_halves
 @pytest.mark.parametrize(("name", "framework"), [*zip(zoo.MODELS, ["linen", "nnx"] * 3, strict=False)])
-@pytest.mark.sampled(0)
 def test_a_sound_model_gets_no_suggestion(name, framework, half):
     report = ls.analyze(*zoo.build(name, framework), policy=f"mixed_{half}")
     assert (report.suggested_deny, report.is_accurate) == ([], True), report.advice
@@ -174,7 +174,6 @@ def test_a_small_metric_that_is_wrong_many_times_over_is_a_finding(half):
 
 
 @pytest.mark.parametrize("fill", [-1e9, -1e4, 1e6, jnp.finfo("float32").min, -jnp.inf])
-@pytest.mark.sampled(2)
 def test_a_mask_in_a_result_hides_no_error_and_is_none_itself(fill):
     def masked(frequency):
         return lambda params: (body(params), jnp.where(X > 0, jnp.cos(frequency * X @ params["layer0"]), fill))
@@ -199,7 +198,6 @@ def by_scan(stack):
     ],
     ids=["scan", "vmap", "iterated", "indexed", "experts", "second axis"],
 )
-@pytest.mark.sampled(2)
 def test_one_layer_of_a_stacked_parameter_is_a_finding(apply, axis, name):
     def loss_with(weights):
         return lambda params: (apply(params["heads"]) ** 2).mean((1, 2)) @ jnp.array(weights)
@@ -292,7 +290,6 @@ def chain(depth, faulty, calls):
     return loss_fn, LAYERS["layer0"]
 
 
-@pytest.mark.sampled(0)
 def test_the_search_grows_with_the_logarithm_of_the_layers_and_shows_its_progress(monkeypatch, capsys):
     few, many = [], []
     assert ls.analyze(*chain(4, {2}, few), loss_scale=64).suggested_deny == ["block2/turn"]

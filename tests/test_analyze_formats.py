@@ -11,7 +11,7 @@ import lossscale as ls
 from tests import helpers
 from tests.helpers import normal, relative_error
 
-pytestmark = pytest.mark.sampled(1)
+pytestmark = pytest.mark.sampled(0)
 
 FORMATS = {name: form.settings for name, form in helpers.FORMATS.items()}
 # Those of the operands and of the gradients.
@@ -39,7 +39,6 @@ def in_type(dtype):
 
 @both_models
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.sampled(2)
 def test_the_report_is_that_of_the_real_run(name, dtype):
     params = in_type(dtype)
     report = ls.analyze(loss_fn, params, **FORMATS[name])
@@ -57,7 +56,6 @@ def test_the_report_is_that_of_the_real_run(name, dtype):
 
 @both_models
 @pytest.mark.parametrize(("name", "padding"), [("float8 per tensor", -1e9), ("float16 per tensor", 1e13)])
-@pytest.mark.sampled(2)
 def test_a_row_that_flushes_the_others_asks_for_per_row(name, padding, dtype):
     args = in_type(dtype), X.at[-1].set(padding)
     report = ls.analyze(loss_fn, *args, **FORMATS[name])
@@ -75,7 +73,6 @@ def test_the_share_that_float8_flushes_is_exact():
 
 
 @pytest.mark.parametrize("name", ["float8 per tensor", "float8 per row", "int8"])
-@pytest.mark.sampled(2)
 def test_per_row_is_not_suggested_where_it_is_no_cure(name):
     """One feature is huge in every row, and its weights are tiny."""
     params = {**PARAMS, "first": PARAMS["first"].at[0].multiply(1e-9)}

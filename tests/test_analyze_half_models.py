@@ -11,7 +11,7 @@ from flax import nnx
 import lossscale as ls
 from tests.helpers import assert_same_bits, both_halves, normal, relative_error
 
-pytestmark = pytest.mark.sampled(1)
+pytestmark = pytest.mark.sampled(0)
 
 X, W = normal(0, 12, 16), normal(1, 16, 16) / 4
 
@@ -74,7 +74,6 @@ def equinox_model(dtype):
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 @pytest.mark.parametrize("build", [linen_model, nnx_model, equinox_model])
-@pytest.mark.sampled(2)
 def test_a_sound_bfloat16_model_shows_its_rounding_and_stays_as_it_was(build, policy):
     loss_fn, model = build(jnp.bfloat16)
     before = [x for x in jax.tree.leaves(model) if eqx.is_array(x)]
@@ -119,7 +118,7 @@ class Adapted(nnx.Module):
         ("float8_e4m3fn", 0, {"adapter", "base", "bias"}),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_quantised_base(dtype, argnums, trained):
     report = ls.analyze(lambda model, x: model(x), Adapted(dtype), X, argnums=argnums)
     assert set(report.module_errors) == trained
@@ -150,6 +149,7 @@ def test_a_base_that_qwix_quantised(qtype):
     assert list(report.module_errors) == ["layers/0", "layers/2"]
 
 
+@pytest.mark.sampled(1)
 def test_integer_leaves_of_a_pytree_are_left_out():
     params = {"codes": (W * 40).astype(jnp.int8), "unit": jnp.float32(1 / 40), "steps": np.arange(3)}
     report = ls.analyze(lambda p: jnp.mean((X @ (p["codes"] * p["unit"])) ** 2), params)

@@ -61,7 +61,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 @every_flag
 @pytest.mark.parametrize("scaling", [None, "per_tensor"])
 @pytest.mark.parametrize("name", PROGRAMS)

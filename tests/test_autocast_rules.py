@@ -107,6 +107,7 @@ def test_effects_in_rules_fire_once(callback, has_matmul):
 
 @both_halves
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.BacksolveAdjoint()], ids=repr)
+@pytest.mark.sampled(0)
 def test_a_whole_diffrax_solve(adjoint, half):
     def loss_fn(w):
         term = diffrax.ODETerm(lambda t, y, w: jnp.tanh(y @ w))
@@ -281,6 +282,7 @@ def test_refs_keep_float32(level):
 
 
 @both_halves
+@pytest.mark.sampled(0)
 def test_nnx_statistics_in_refs_update_and_roll_back(half):
     linear = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     with nnx.var_defaults(ref=True):
@@ -339,6 +341,7 @@ def test_a_compilation_is_heard():
 
 @pytest.mark.parametrize("settings", [{}, {"level": "O3"}, {"scaling": "per_tensor"}], ids=["O1", "O3", "scaled"])
 @pytest.mark.parametrize("name", EAGER)
+@pytest.mark.sampled(0)
 def test_eager_calls_compile_no_more_than_in_float32(name, settings):
     def ours(x):
         return ls.autocast(EAGER[name], **settings)(x)
@@ -348,6 +351,7 @@ def test_eager_calls_compile_no_more_than_in_float32(name, settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"deny": "other"}])
+@pytest.mark.sampled(0)
 def test_an_eager_call_keeps_nothing_alive(settings):
     product = jax.custom_jvp(lambda x, w: x @ w)
     product.defjvp(lambda primals, tangents: (product(*primals), tangents[0] @ primals[1]))

@@ -124,6 +124,7 @@ def test_state_that_goes_around_a_layer_is_not_rounded(half):
 
 @both_halves
 @pytest.mark.parametrize("settings", [{"level": "O2"}, {"allow": "model"}], ids=["O2", "allow"])
+@pytest.mark.sampled(0)
 def test_the_backward_pass_adds_up_in_float32(half, settings):
     @jax.named_scope("model")
     def loss_fn(bias, gain, x):
@@ -144,6 +145,7 @@ def test_a_change_of_units_between_matmuls_loses_no_gradient():
 
 
 @pytest.mark.parametrize("shared", [lambda w: w / 2, lambda w: w @ np.eye(8, dtype="f")], ids=["float32", "narrow"])
+@pytest.mark.sampled(0)
 def test_the_gradients_of_many_uses_add_up_in_float32(shared):
     def loss_fn(w):
         operand = shared(w)
@@ -154,6 +156,7 @@ def test_the_gradients_of_many_uses_add_up_in_float32(shared):
 
 
 @both_halves
+@pytest.mark.sampled(0)
 def test_attention_logits_are_as_exact_as_by_hand(half):
     q, k, v = (normal(seed, 1, 64, 2, 32).astype("bfloat16").astype(float) * 4 for seed in range(3))
     attend = jax.nn.dot_product_attention
@@ -183,6 +186,7 @@ def test_recomputation_does_not_confuse_two_calls_of_one_function():
         np.testing.assert_allclose(jax.jit(ls.autocast(fn, level=level))(*args), fn(*args), rtol=1e-3)
 
 
+@pytest.mark.sampled(0)
 def test_layers_that_differ_only_in_a_rule_or_an_axis_share_no_checkpoint():
     def with_slope(slope):
         activation = jax.custom_jvp(jax.nn.relu)
@@ -209,6 +213,7 @@ def casts_of_weights_in_loops(fn, *args):
 
 @pytest.mark.parametrize("settings", [{}, {"level": "O2"}, {"scaling": "per_tensor"}])
 @pytest.mark.parametrize("loop", ["scan", "while"])
+@pytest.mark.sampled(0)
 def test_a_decode_loop_casts_each_weight_once_outside_it(loop, settings):
     def decode(table, weights):
         def next_token(token):

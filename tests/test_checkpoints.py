@@ -77,6 +77,7 @@ def test_an_nnx_optimizer_resumes(restore, tmp_path):
     assert scale_of(resumed[1]) == 2**14
 
 
+@pytest.mark.sampled(0)
 def test_restores_onto_another_mesh(tmp_path):
     tx, traces = ls.with_loss_scale(optax.adam(0.1), ls.dynamic(8, growth_interval=3)), []
 

@@ -86,6 +86,7 @@ def test_reproduces_the_recorded_rates():
         ),
     ],
 )
+@pytest.mark.sampled(1)
 def test_curves(config, expected):
     np.testing.assert_allclose(rates(config, list(expected)), list(expected.values()), rtol=1e-5, atol=1e-7)
 

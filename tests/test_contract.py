@@ -49,6 +49,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 @pytest.mark.parametrize("scaler", SCALERS)
 @all_paths
+@pytest.mark.sampled(1)
 def test_contract(apply, scaler, transformation, x64):
     traces = []
 

@@ -68,7 +68,7 @@ def assert_as_plain(make_step, *args):
     assert max(map(relative_error, jax.tree.leaves(tuned), jax.tree.leaves(plain))) < 3e-4
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_becomes_matmuls_with_the_same_result(name):
     (fn, *args), left_as_they_are = CONVOLUTIONS[name]
@@ -90,7 +90,7 @@ TRANSFORMED = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", TRANSFORMED)
 @pytest.mark.parametrize(
     "case",

@@ -12,7 +12,7 @@ import lossscale as ls
 from tests.helpers import matmul_dtypes, normal, relative_error
 from tests.programs import ONLY_VALUES_SHOW, PROGRAMS
 
-pytestmark = pytest.mark.sampled(2)
+pytestmark = pytest.mark.sampled(1)
 
 SETTINGS = list(itertools.product(["float16", "bfloat16"], ["O1", "O2"]))
 # A result that has been through several matmuls in each pass is within rounding at this many epsilons.

@@ -22,6 +22,7 @@ def run(code):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.sampled(1)
 def test_snippets_run_and_print_what_the_page_shows(page, monkeypatch, capsys):
     def without_figures(text):
         return re.sub(r"[\d.<%e ]+", "", text)  # the last digits differ between machines
@@ -33,6 +34,7 @@ def test_snippets_run_and_print_what_the_page_shows(page, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("diff", blocks(ROOT / "docs" / "training.md", "diff"), ids=["linen", "nnx", "equinox"])
+@pytest.mark.sampled(1)
 def test_three_changed_lines_train_as_float32_does(diff):
     lines = diff.splitlines()
     before, after = (run("\n".join(line[1:] for line in lines if not line.startswith(sign))) for sign in "+-")

@@ -25,6 +25,7 @@ def loss_fn(model, x):
     return jnp.mean(jax.vmap(model)(x) ** 2)
 
 
+@pytest.mark.sampled(0)
 def test_gradients_equal_equinoxs():
     args = make_model(), normal(0, 8, 4)
     assert_same_bits(ls.value_and_grad(loss_fn, ls.dynamic())(*args), eqx.filter_value_and_grad(loss_fn)(*args))
@@ -37,6 +38,7 @@ def equinox_step(tx, grads, state, model):
 
 @pytest.mark.parametrize("apply", [equinox_step, ls.apply_gradients])
 @pytest.mark.parametrize("compile_", [eqx.filter_jit, lambda step: step], ids=["jit", "eager"])
+@pytest.mark.sampled(0)
 def test_trains_and_skips(apply, compile_):
     model, x = make_model(), normal(0, 8, 4)
     tx = ls.with_loss_scale(optax.adamw(0.01))
@@ -85,6 +87,7 @@ def test_small_updates_add_up_under_equinoxs_apply_updates():
     assert jnp.abs(trained.weight - (model.weight.astype(jnp.float32) - 0.1)).max() < 2**-9
 
 
+@pytest.mark.sampled(0)
 def test_the_documented_loop_keeps_bfloat16_weights():
     diff = blocks(ROOT / "docs" / "training.md", "diff")[2].replace("key(0))", "key(0), dtype=jnp.bfloat16)")
     diff = diff.replace("ls.autocast(loss_fn)", 'ls.autocast(loss_fn, "mixed_bfloat16")')

@@ -26,7 +26,7 @@ from examples import (
 )
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.sampled(1)
+pytestmark = pytest.mark.sampled(0)
 
 TOY_GPT2 = {"vocab_size": 32, "n_positions": 64, "n_embd": 64, "n_head": 2, "n_layer": 1, "layer_norm_epsilon": 1e-5}
 TOY_LLAMA = {
@@ -44,7 +44,6 @@ TOY_LLAMA = {
 
 
 @pytest.mark.parametrize("example", [linen_cnn, nnx_cnn])
-@pytest.mark.sampled(0)
 def test_a_cnn_resumes_exactly_and_survives_a_spoiled_batch(example, tmp_path, capsys):
     clean = example.main(["--steps", "150"])
     example.main(["--steps", "70", "--checkpoints", str(tmp_path)])
@@ -69,7 +68,6 @@ def test_face_recognition_names_the_part_and_backs_off_once(capsys):
     ]
 
 
-@pytest.mark.sampled(0)
 def test_two_processes_agree_when_one_overflows():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -102,7 +100,6 @@ def counting(*shape):
     return corpus.sample(np.arange(500, dtype=np.int32) % 29, 16, shape)
 
 
-@pytest.mark.sampled(0)
 def test_a_toy_gpt2_has_a_closer_gradient_in_int8_than_in_float8():
     full, float8, int8 = (
         finetune_gpt2.finetune(name, gpt2.GPT2(TOY_GPT2, nnx.Rngs(0)), counting(3, 2), counting(4))
@@ -113,7 +110,6 @@ def test_a_toy_gpt2_has_a_closer_gradient_in_int8_than_in_float8():
     assert int8.held_out_loss == pytest.approx(full.held_out_loss, rel=0.003)
 
 
-@pytest.mark.sampled(0)
 def test_adapters_tune_a_toy_llama_in_float8():
     model = finetune_lora.add_adapters(llama.Llama(TOY_LLAMA, nnx.Rngs(0)))
     adapters, frozen = finetune_lora.partition(model)
@@ -135,7 +131,6 @@ def temporary_bytes_per_weight(amp, dtype):
     return compiled.memory_analysis().temp_size_in_bytes / sum(x.size for x in jax.tree.leaves(frozen))
 
 
-@pytest.mark.sampled(0)
 def test_the_lora_step_keeps_no_copy_of_the_frozen_weights():
     """A copy in 8 bits would take a byte for each weight. JAX 0.10 widens them on a CPU even without autocast."""
     plain = temporary_bytes_per_weight(ls.mixed_precision(enabled=False), jnp.bfloat16)
@@ -145,7 +140,6 @@ def test_the_lora_step_keeps_no_copy_of_the_frozen_weights():
     assert temporary_bytes_per_weight(ls.mixed_precision("mixed_float8"), jnp.float32) > 1
 
 
-@pytest.mark.sampled(0)
 def test_a_mixture_of_experts_starts_to_learn_in_8_bits(capsys):
     runs = experts.main(["--steps", "20", "--seeds", "0", "--policies", "mixed_int8", "mixed_float8"])
     (int8,), (float8,) = runs.values()
@@ -155,7 +149,6 @@ def test_a_mixture_of_experts_starts_to_learn_in_8_bits(capsys):
     assert f"{float8.held_out_loss:.4f}" in capsys.readouterr().out
 
 
-@pytest.mark.sampled(0)
 def test_each_token_gets_the_mix_of_its_chosen_experts():
     x = np.random.default_rng(0).normal(size=(7, experts.WIDTH)).astype(np.float32)
     (mixed, _), variables = jax.jit(experts.Experts().init_with_output)(jax.random.key(0), x)
@@ -180,6 +173,7 @@ def test_a_language_example_explains_bad_input(example, content, steps, message,
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.sampled(1)
 def test_a_text_is_held_out_if_it_is_long_enough(capsys):
     seen, unseen = corpus.split(range(90), 8)
     assert (list(seen), list(unseen)) == (list(range(81)), list(range(81, 90)))

@@ -9,6 +9,8 @@ from jax import lax
 import lossscale as ls
 from tests.helpers import FORMATS, assert_same_bits, every_format, normal, relative_error
 
+pytestmark = pytest.mark.sampled(1)
+
 EXPERTS, ROUTER, HEAD = normal(0, 16, 32, 48) / 6, normal(1, 32, 16) / 6, normal(2, 48, 5) / 7
 TOKENS = normal(3, 96, 32)
 eight_bits = pytest.mark.parametrize("name", [name for name in FORMATS if "float16" not in name])
@@ -82,7 +84,6 @@ def test_only_the_experts_are_in_8_bits(router, dispatch, name):
     assert set(found.values()) == {"bfloat16"}
 
 
-@pytest.mark.sampled(1)
 @eight_bits
 @pytest.mark.parametrize("dispatch", [sorted_dispatch, one_hot_dispatch])
 def test_a_mixture_chooses_as_in_bfloat16_and_has_float32s_gradient(dispatch, name):
@@ -116,7 +117,6 @@ def ragged(experts, tokens):
     return (jnp.tanh(lax.ragged_dot(tokens, experts, SIZES))[:60] @ HEAD).sum()
 
 
-@pytest.mark.sampled(2)
 @every_format
 def test_empty_experts_and_rows_past_the_last_group_do_no_harm(name):
     step = jax.jit(jax.value_and_grad(ls.autocast(ragged, **FORMATS[name].settings), (0, 1)))
@@ -126,7 +126,6 @@ def test_empty_experts_and_rows_past_the_last_group_do_no_harm(name):
     assert_same_bits(step(EXPERTS.at[2].mul(1e9), TOKENS.at[60:].set(1e30)), clean)
 
 
-@pytest.mark.sampled(2)
 @every_format
 @pytest.mark.parametrize("is_ragged", [True, False])
 def test_each_expert_has_its_own_scales(is_ragged, name):

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import lossscale as ls
 from tests.helpers import FORMATS, assert_same_bits, every_format, lowered_dots, normal, relative_error
 
-pytestmark = pytest.mark.sampled(2)
+pytestmark = pytest.mark.sampled(1)
 
 W, X = normal(0, 2, 32, 32) / 6, normal(1, 24, 32)
 
@@ -73,6 +73,7 @@ def as_model(model, *arrays):
 
 
 @pytest.mark.parametrize(("body", "name", "model"), in_every_format(BODIES))
+@pytest.mark.sampled(2)
 def test_inside_a_transformation(body, model, name):
     loss_fn, (ours, exact) = loss_of(BODIES[body]), as_model(model, W, X)
     step = jax.jit(jax.value_and_grad(ls.autocast(loss_fn, **FORMATS[name].settings), (0, 1)))
@@ -158,6 +159,7 @@ def test_on_a_mesh(sharding, model, name):
 
 
 @pytest.mark.parametrize("settings", [{"reduce_dtype": jnp.float32}, {"scaling": "per_row"}], ids=str)
+@pytest.mark.sampled(0)
 def test_float16_with_reduced_weights_under_remat(settings):
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Explicit,))):
         cast = ls.autocast(loss_of(jax.checkpoint(with_reduced_weights)), **settings)
@@ -243,11 +245,13 @@ def log_of_a_product_of_exponentials():
 
 
 @pytest.mark.parametrize("fn", [log_of_a_spectrum, cosines_beside_a_huge_row, log_of_a_product_of_exponentials])
+@pytest.mark.sampled(0)
 def test_float16_per_row_spans_a_wide_range(fn):
     assert relative_error(ls.autocast(fn, scaling="per_row")(), fn()) < 3e-3
 
 
 @pytest.mark.parametrize("scaling", ["per_tensor", "per_row"])
+@pytest.mark.sampled(0)
 def test_the_average_under_a_very_long_softmax(scaling):
     average = ls.autocast(lambda logits, values: jax.nn.softmax(logits) @ values, scaling=scaling)
     values = jnp.zeros((1_500_000, 2)).at[::1000].set(1000)  # even float32 can be 1% off in a sum of them all
@@ -292,6 +296,7 @@ def test_a_long_int8_sum_does_not_wrap(rows):
 
 
 @pytest.mark.parametrize("shape", [(16,), (48,), (80,), (8, 6), (16, 3), (128,)])
+@pytest.mark.sampled(0)
 def test_int8_with_widths_that_a_rotation_does_not_divide(shape):
     def loss_fn(w, x):
         return jnp.sin(with_head(jnp.tensordot(x, w, len(shape))) / 20).sum()
@@ -301,6 +306,7 @@ def test_int8_with_widths_that_a_rotation_does_not_divide(shape):
     assert relative_error(jax.grad(INT8(loss_fn), (0, 1))(*args), jax.grad(loss_fn, (0, 1))(*args)) < 0.03
 
 
+@pytest.mark.sampled(0)
 def test_int8_beats_float8_where_a_few_features_are_outliers():
     w, x = normal(0, 2, 256, 256) / 16, normal(1, 64, 256).at[:, ::64].multiply(20)
 

@@ -13,6 +13,8 @@ import lossscale as ls
 from tests import test_every_optimizer
 from tests.helpers import ROOT, normal
 
+pytestmark = pytest.mark.sampled(1)
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 PARAMS = {"w": normal(0, 64, 72) / 10, "b": jnp.zeros(72)}
@@ -82,7 +84,6 @@ def large_fields(state, dtype):
     return {[key.name for key in path if hasattr(key, "name")][-1] for path, _ in leaves}
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - REFUSED.keys()))
 def test_an_optimizer_that_is_accepted_trains_as_it_does_in_float32(name):
     start, (expected, _) = loss_fn(PARAMS), train(name, OPTIMIZERS[name]())

@@ -33,6 +33,7 @@ def values(node, *filters):
 
 
 @pytest.mark.parametrize("argnums", [0, (0, 1), nnx.DiffState(0, nnx.PathContains("bias"))])
+@pytest.mark.sampled(0)
 def test_differentiates_and_mutates_as_nnx_does(argnums):
     ours, theirs, x = Net(), Net(), normal(0, 8, 4)
     result = ls.value_and_grad(loss_fn, ls.dynamic(), argnums=argnums)(ours, x)

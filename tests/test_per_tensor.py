@@ -154,6 +154,7 @@ def test_transformed_from_outside(name, settings, operand, tolerance):
 
 
 @both_formats
+@pytest.mark.sampled(0)
 def test_each_mapped_example_has_its_own_scale(settings, operand, tolerance):
     def gradients(fn):
         return jax.vmap(lambda size: jax.grad(lambda w: size * fn(w, size * X))(W))(jnp.array([1e-10, 1e10]))
@@ -173,6 +174,7 @@ def test_remat_policies_see_the_matmuls(settings, policy):
     assert count(inside) == count(outside) == count(jax.checkpoint(two_layers, policy=policy))
 
 
+@pytest.mark.sampled(0)
 def test_convolutions_attention_and_ragged_dots_in_float16():
     def loss_fn(kernel, x):
         heads = lax.conv(x, kernel, (2, 1), "SAME")
@@ -228,6 +230,7 @@ def model_in(library):
 
 @both_formats
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox", "haiku"])
+@pytest.mark.sampled(0)
 def test_module_libraries(library, settings, operand, tolerance):
     apply, params = model_in(library)
 

@@ -85,6 +85,7 @@ def svi_of(layer):
 
 
 @pytest.mark.parametrize("name", NEED_NO_LOSS_SCALE)
+@pytest.mark.sampled(0)
 def test_svi_skips_a_bad_batch_and_takes_float32s_step_but_for_rounding(name):
     settings, tolerance = NEED_NO_LOSS_SCALE[name]
     svi, state = svi_of(ls.autocast(lambda x, w: x @ w @ jnp.eye(16), **settings))  # a last matmul is never in 8 bits
