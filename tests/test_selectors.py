@@ -181,8 +181,9 @@ def test_brackets_in_a_name_match_as_themselves():
 
 
 def test_a_plain_call_hooks_no_class():
-    before, during = nnx.Linear.__call__, []
-    ls.autocast(lambda x: during.append(nnx.Linear.__call__) or x @ x.T, level="O2")(X)
+    layer_class = type(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    before, during = layer_class.__call__, []
+    ls.autocast(lambda x: during.append(layer_class.__call__) or x @ x.T, level="O2")(X)
     assert during == [before]
 
 
