@@ -127,12 +127,7 @@ IN_FLOAT16 = {
     "activations": lambda w, x: jax.nn.relu(jax.nn.gelu(x @ w)) @ w,
     "custom_vjp": lambda w, x: doubled(x @ w),
     "scan": lambda w, x: lax.scan(jax.checkpoint(lambda h, _: (jnp.tanh(h @ w), None)), x, length=2)[0],
-    "shard_map": lambda w, x: jax.shard_map(
-        jnp.matmul,
-        mesh=jax.make_mesh((2,), "d", (jax.sharding.AxisType.Auto,)),
-        in_specs=(jax.P("d"), jax.P()),
-        out_specs=jax.P("d"),
-    )(x, w),
+    "shard_map": lambda w, x: in_shards(IN_FLOAT16["plain"])(w, x),
 }
 
 

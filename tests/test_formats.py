@@ -159,10 +159,11 @@ def test_on_a_mesh(sharding, model, name):
 
 
 @pytest.mark.parametrize("settings", [{"reduce_dtype": jnp.float32}, {"scaling": "per_row"}], ids=str)
+@pytest.mark.parametrize("body", [with_reduced_weights, jax.checkpoint(with_reduced_weights)], ids=["plain", "remat"])
 @pytest.mark.sampled(0)
-def test_float16_with_reduced_weights_under_remat(settings):
+def test_float16_with_reduced_weights(body, settings):
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Explicit,))):
-        cast = ls.autocast(loss_of(jax.checkpoint(with_reduced_weights)), **settings)
+        cast = ls.autocast(loss_of(body), **settings)
         gradient = jax.jit(jax.grad(cast))(jax.device_put(W, P()), jax.device_put(X, P("d")))
     assert relative_error(gradient, jax.grad(loss_of(two_layers))(W, X)) < 3e-3
 
