@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify, jet, sparse
 
 import lossscale as ls
 from lossscale._quantize import lowerings
@@ -103,6 +104,28 @@ def test_transformations_give_the_plain_result(case, name):
     def make_step():
         transformed = TRANSFORMED[name](ls.autocast(fn, "mixed_bfloat16"))
         return jax.jit(jax.value_and_grad(lambda *args: (transformed(*args) ** 2).sum(), (0, 1)))
+
+    assert_as_plain(make_step, *args)
+
+
+INTERPRETED = {
+    "checkify": lambda fn, x, w: checkify.checkify(fn, checkify.all_checks)(x, w)[1],
+    "Taylor mode": lambda fn, x, w: jet.jet(fn, (x, w), ((x, -x, x), (w, w, -w))),
+    "sparsify": lambda fn, x, w: sparse.sparsify(fn)(sparse.BCOO.fromdense(x), w),
+}
+PRODUCTS = {
+    "dot": (jnp.matmul, normal(0, 7, 32), normal(1, 32, 48)),
+    "convolution": (lambda x, w: lax.conv(x, w, (1,), "SAME"), normal(0, 1, 1, 9), normal(1, 1, 1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_other_interpreters_of_jax_give_the_plain_result(product, name):
+    fn, *args = PRODUCTS[product]
+
+    def make_step():
+        return lambda *args: INTERPRETED[name](ls.autocast(fn, "mixed_bfloat16"), *args)
 
     assert_as_plain(make_step, *args)
 

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import Recompute
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from lossscale._jax import jaxprs, primitives
+from lossscale._jax import interpreters, jaxprs, primitives
 from lossscale._quantize import cpu_kernels
 
 # By platform, primitive and the operands' type. Anything else is lowered as it is.
@@ -26,23 +26,25 @@ if jax.__version_info__ < (0, 12):  # later versions reach the fast kernels by t
 
 def call(multiply: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """`multiply(left, right)`, which must be linear in each and close over no array."""
+    interpreters.let_enter(matmul_p, _run)
     program = jax.make_jaxpr(multiply)(jax.typeof(left), jax.typeof(right))
-    return matmul_p.bind(left, right, call_jaxpr=program)
+    # A parameter named `call_jaxpr` would make checkify take this for one of JAX's own calls.
+    return matmul_p.bind(left, right, jaxpr=program)
 
 
-def _run(*operands: Any, call_jaxpr: Any, platform: str | None = None) -> Any:
-    jaxpr, _ = jaxprs.open_up(call_jaxpr)
-    values = dict(zip(jaxpr.invars, operands, strict=True))
-    for equation in jaxpr.eqns:
+def _run(*operands: Any, jaxpr: Any, platform: str | None = None) -> Any:
+    body, _ = jaxprs.open_up(jaxpr)
+    values = dict(zip(body.invars, operands, strict=True))
+    for equation in body.eqns:
         inputs = [jaxprs.read(values, atom) for atom in equation.invars]
         kernel = platform and KERNELS.get((platform, equation.primitive.name, equation.invars[0].aval.dtype.name))
         results = [kernel(equation, *inputs)] if kernel else jaxprs.bind(equation, inputs)
         values.update(zip(equation.outvars, results, strict=True))
-    return jaxprs.read(values, jaxpr.outvars[0])
+    return jaxprs.read(values, body.outvars[0])
 
 
-def _transpose(cotangent: Any, left: Any, right: Any, *, call_jaxpr: Any) -> list[Any]:
-    multiply = functools.partial(_run, call_jaxpr=call_jaxpr)
+def _transpose(cotangent: Any, left: Any, right: Any, *, jaxpr: Any) -> list[Any]:
+    multiply = functools.partial(_run, jaxpr=jaxpr)
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     if ad.is_undefined_primal(left):
@@ -53,10 +55,10 @@ def _transpose(cotangent: Any, left: Any, right: Any, *, call_jaxpr: Any) -> lis
     return [None, call(lambda g, x: jax.linear_transpose(lambda y: multiply(x, y), right.aval)(g)[0], cotangent, left)]
 
 
-def _batch(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, call_jaxpr: Any) -> tuple[Any, Any]:
+def _batch(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
     if all(axis is None for axis in axes):
-        return matmul_p.bind(*operands, call_jaxpr=call_jaxpr), None
-    return call(jax.vmap(functools.partial(_run, call_jaxpr=call_jaxpr), tuple(axes)), *operands), 0
+        return matmul_p.bind(*operands, jaxpr=jaxpr), None
+    return call(jax.vmap(functools.partial(_run, jaxpr=jaxpr), tuple(axes)), *operands), 0
 
 
 def _split_for_remat(saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any) -> tuple[Any, ...]:
@@ -73,7 +75,7 @@ def _split_for_remat(saveable: Any, unknown: Sequence[bool], at_hand: Sequence[b
 
 matmul_p = core.Primitive("matmul_by_platform")
 matmul_p.def_impl(_run)
-matmul_p.def_abstract_eval(lambda *_, call_jaxpr: call_jaxpr.out_avals[0])
+matmul_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals[0])
 mlir.register_lowering(matmul_p, mlir.lower_fun(_run, multiple_results=False))
 mlir.register_lowering(matmul_p, mlir.lower_fun(functools.partial(_run, platform="cpu"), multiple_results=False), "cpu")
 ad.defjvp(
