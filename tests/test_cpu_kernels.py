@@ -51,6 +51,7 @@ CONVOLUTIONS = {
     "strided across": (convolution(IMAGES, KERNEL, (1, 2)), 1),
     "strided": (convolution(IMAGES, KERNEL, (2, 2)), 3),
     "channels first": (convolution((3, 32, 9, 8), (40, 32, 3, 2), layout=("NCHW", "OIHW", "NWHC")), 0),
+    "no window": (convolution((33, 32), (32, 40)), 3),
     "one axis": (convolution((3, 11, 32), (4, 32, 40)), 0),
     "three axes": (convolution((1, 4, 5, 3, 32), (3, 2, 2, 32, 40)), 0),
     "an image smaller than the window": (convolution((32, 2, 2, 32), KERNEL), 0),

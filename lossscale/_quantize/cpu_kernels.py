@@ -101,7 +101,8 @@ def convolution(equation: Any, images: Any, kernel: Any) -> Any:
     params, result = equation.params, equation.outvars[0].aval
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
     is_plain = {params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]} == {1}
-    if not is_plain or not _is_whole(equation):
+    has_window = images.ndim > 2
+    if not (is_plain and has_window and _is_whole(equation)):
         return jaxprs.bind(equation, [images, kernel])[0]
     window = _Grid(tuple(kernel.shape[axis] for axis in kernel_axes[2:]), params["rhs_dilation"])
     positions = _Grid(tuple(result.shape[axis] for axis in result_axes[2:]), params["window_strides"])
