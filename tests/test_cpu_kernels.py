@@ -36,7 +36,8 @@ def convolution(images, kernel, strides=None, padding="SAME", layout=None, **opt
             x, w, strides or (1,) * len(spatial), padding, **options, dimension_numbers=layout
         )
 
-    return fn, normal(0, *images), normal(1, *kernel)
+    # Products of quarters add up exactly, so a CPU's order of summing cannot flip a rounding that later passes spread.
+    return fn, jnp.round(4 * normal(0, *images)) / 4, jnp.round(4 * normal(1, *kernel)) / 4
 
 
 IMAGES, KERNEL = (3, 9, 8, 32), (3, 3, 32, 40)
