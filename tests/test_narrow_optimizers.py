@@ -23,6 +23,8 @@ OPTIMIZERS = {
     "simplified_ademamix": lambda: contrib.simplified_ademamix(1e-4),
     "sgd": lambda: optax.sgd(0.01, momentum=0.9),
     "adadelta": lambda: optax.adadelta(1.0),
+    "dadapt_adamw": lambda: contrib.dadapt_adamw(1.0),
+    "prodigy": lambda: contrib.prodigy(1.0),
     "lars": lambda: optax.lars(1.0),
     "nadam": lambda: optax.nadam(0.01),
     "nadamw": lambda: optax.nadamw(0.01),
@@ -85,6 +87,7 @@ def large_fields(state, dtype):
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - REFUSED.keys()))
 def test_an_optimizer_that_is_accepted_trains_as_it_does_in_float32(name):
     start, (expected, _) = loss_fn(PARAMS), train(name, OPTIMIZERS[name]())
+    assert expected < 0.97 * start, "an optimizer that hardly moves would pass whatever its state held"
     for dtype in (jnp.bfloat16, jnp.int8):
         loss, state = train(name, ls.with_narrow_state(OPTIMIZERS[name](), dtype))
         assert abs(loss - expected) <= 0.03 * min(expected, abs(start - expected))
